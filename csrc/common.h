@@ -34,6 +34,13 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// `count` runs of memory, end to end, that are read side by side.
+struct Streams {
+  std::byte* data;
+  size_t bytes;  // of each
+  int count;
+};
+
 // Activations, one row for each token.
 struct Rows {
   float* data;

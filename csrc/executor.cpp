@@ -33,7 +33,7 @@ int Executor::add_vector(std::span<const float> values) {
 
 int Executor::add_matrix(int outputs, int inputs, bool gated, int bias, int scale_group) {
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
-  Matrix matrix{&format_, nullptr, 0, vector(bias), outputs, inputs, gated, nullptr, 0};
+  Matrix matrix{&format_, {}, 0, vector(bias), outputs, inputs, gated, nullptr, 0};
   if (scale_group > 0) {
     require(!format_.scaled, "FP8 weights cannot be mixed with int8");
     require(scale_group >= inputs || scale_group % kScaleAlignment == 0,
@@ -44,8 +44,8 @@ int Executor::add_matrix(int outputs, int inputs, bool gated, int bias, int scal
     matrix.scales = static_cast<float*>(
         weights_.allocate(rows * divide_up(inputs, scale_group) * sizeof(float)));
   }
-  matrix.bytes = matrix.format->matrix_bytes(matrix);
-  matrix.data = weights_.allocate(matrix.bytes);
+  matrix.format->measure(matrix);
+  matrix.streams.data = static_cast<std::byte*>(weights_.allocate(matrix.bytes));
   matrices_.push_back(matrix);
   return int(matrices_.size()) - 1;
 }
@@ -123,9 +123,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
   next_weights_.assign(plan.size(), {});
   for (int i = int(plan.size()) - 1; i > 0; --i) {
     next_weights_[i - 1] = next_weights_[i];
-    if (plan[i].kind != Kind::kLinear) continue;
-    const Matrix& matrix = matrices_.at(plan[i].weight);
-    next_weights_[i - 1] = {static_cast<const std::byte*>(matrix.data), matrix.bytes};
+    if (plan[i].kind == Kind::kLinear) next_weights_[i - 1] = matrices_.at(plan[i].weight).streams;
   }
   plan_.assign(plan.begin(), plan.end());
 }

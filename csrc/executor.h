@@ -69,7 +69,7 @@ class Executor {
   std::optional<Cache> cache_;
 
   std::vector<Operation> plan_;
-  std::vector<std::span<const std::byte>> next_weights_;  // after each operation
+  std::vector<Streams> next_weights_;  // after each operation
   std::vector<Scratch> buffers_;
   std::vector<AttentionSchedule> schedules_;  // one for each layer group
   Scratch thread_scratch_;

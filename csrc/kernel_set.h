@@ -15,7 +15,7 @@ struct FormatKernels;
 
 struct Matrix {
   const FormatKernels* format;
-  void* data;  // in the layout of kernels/matmul.h
+  Streams streams;  // in the layout of kernels/weights.h
   size_t bytes;
   const float* bias;  // or null
   int outputs, inputs;
@@ -73,7 +73,7 @@ struct FormatKernels {
 
   // Reads a checkpoint's plain elements. Null in an 8-bit format.
   void (*widen)(const void* source, int count, float* target);
-  size_t (*matrix_bytes)(const Matrix& matrix);
+  void (*measure)(Matrix& matrix);  // sets the sizes of its memory
   size_t (*packed_bytes)(int rows, int width);
   void (*store_weights)(const Matrix& matrix, const WeightRow& row);
   void (*embed)(const Matrix& matrix, int token, float scale, float* target);

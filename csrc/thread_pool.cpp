@@ -112,13 +112,18 @@ void ThreadPool::stop() {
 template <class Ready>
 void ThreadPool::fetch_until(int thread, Ready ready) const {
   constexpr int kBurst = 8 * kCacheLine;
-  const size_t share = fetch_share_.load(std::memory_order_relaxed);
+  const int streams = fetch_streams_.load(std::memory_order_relaxed);
+  const size_t bytes = fetch_bytes_.load(std::memory_order_relaxed), share = bytes / size();
   const uintptr_t start = fetch_address_.load(std::memory_order_relaxed) + thread * share;
-  // A reader counts on the first kFetchDistance bytes being on their way.
-  for (size_t done = 0; done < std::min(share, kMostFetched); done += kBurst) {
-    if (done >= kFetchDistance && ready()) return;
-    for (int i = 0; i < kBurst; i += kCacheLine)
-      prefetch(reinterpret_cast<void*>(start + done + i));
+  // A reader counts on the first bytes being on their way.
+  const size_t certain = streams == 1 ? kFetchDistance : kBurst;
+  for (size_t done = 0; done < share && done * streams < kMostFetched; done += kBurst) {
+    if (done >= certain && ready()) return;
+    for (int stream = 0; stream < streams; ++stream) {
+      for (int i = 0; i < kBurst; i += kCacheLine) {
+        prefetch(reinterpret_cast<void*>(start + stream * bytes + done + i));
+      }
+    }
   }
 }
 
@@ -130,8 +135,9 @@ void ThreadPool::run(int count, const void* context, Call call) {
   }
   context_ = context;
   call_ = call;
-  fetch_address_.store(reinterpret_cast<uintptr_t>(expected_.data()), std::memory_order_relaxed);
-  fetch_share_.store(expected_.size() / size(), std::memory_order_relaxed);
+  fetch_address_.store(reinterpret_cast<uintptr_t>(expected_.data), std::memory_order_relaxed);
+  fetch_bytes_.store(expected_.bytes, std::memory_order_relaxed);
+  fetch_streams_.store(expected_.count, std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
   const auto boundary = [&](int thread) {
     return (uint64_t(count) * thread + size() - 1) / size();

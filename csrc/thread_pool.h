@@ -4,7 +4,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
-#include <span>
 #include <thread>
 #include <vector>
 
@@ -37,7 +36,7 @@ class ThreadPool {
 
   // Names the memory that a later loop's tasks will read in order. A thread that is out of tasks
   // fetches the start of its share, so that memory stays busy between loops.
-  void expect(std::span<const std::byte> memory) { expected_ = memory; }
+  void expect(Streams memory) { expected_ = memory; }
 
   // Has each worker zero its dead stack frames, without waiting for it.
   void wipe_stacks();
@@ -76,13 +75,14 @@ class ThreadPool {
 
   std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
-  std::span<const std::byte> expected_;
+  Streams expected_{};
   Signal started_, finished_;
   // The loop's body is read only by a thread that holds one of its tasks.
   alignas(2 * kCacheLine) const void* context_ = nullptr;
   Call call_ = nullptr;
   // Read at any time, and perhaps from different loops: a prefetch cannot fault.
-  std::atomic<uintptr_t> fetch_address_ = 0, fetch_share_ = 0;
+  std::atomic<uintptr_t> fetch_address_ = 0, fetch_bytes_ = 0;
+  std::atomic<int> fetch_streams_ = 0;
   std::atomic<uint64_t> loops_ = 0, wipes_ = 0;
   std::atomic<bool> stopping_ = false;
   alignas(2 * kCacheLine) std::atomic<int> unfinished_ = 0;

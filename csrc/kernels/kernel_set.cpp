@@ -23,7 +23,7 @@ constexpr FormatKernels format_kernels() {
       .tile_rows = F::kRows,
       .fp8 = F::kCoarse ? CoarseFp8::kName : Fp8::kName,
       .widen = nullptr,
-      .matrix_bytes = matrix_bytes<F>,
+      .measure = WeightGroup<F>::measure,
       .packed_bytes = packed_bytes<F>,
       .store_weights = store_weights<F>,
       .embed = embed<F>,

@@ -1,23 +1,9 @@
 // Matrix products. One layout and one order of summation serve any number of rows.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/weights.h"
 
 namespace ringserve::RINGSERVE_ISA {
-
-// A tile of a matrix is two vectors of outputs: neighbours, or a gate's and its up projection's.
-constexpr int kTileLanes = 2 * kLanes;
-
-// kGroupSize inputs of one tile. A matrix is [tiles][groups] of these, read front to back.
-template <class F, bool = F::kScaled>
-struct WeightGroup {
-  typename F::Stored values[kGroupSize * kTileLanes];  // [kGroupSize / kPack][lane][kPack]
-};
-
-template <class F>
-struct WeightGroup<F, true> : WeightGroup<F, false> {
-  Bfloat scales[kTileLanes];
-};
 
 // kGroupSize activations of one row. Packed rows are [rows / kRows][groups][kRows] of these.
 template <class F, bool = F::kScaled>
@@ -28,24 +14,6 @@ struct InputGroup {
 template <class F>
 struct InputGroup<F, true> : InputGroup<F, false>, InputScale {};
 
-inline int count_groups(int width) { return (width + kGroupSize - 1) / kGroupSize; }
-
-// How many tiles yield kGroupSize outputs.
-inline int tiles_per_group(const Matrix& matrix) {
-  return kGroupSize / (matrix.gated ? kLanes : kTileLanes);
-}
-
-template <class F>
-WeightGroup<F>* tile_at(const Matrix& matrix, int tile) {
-  return static_cast<WeightGroup<F>*>(matrix.data) + size_t(tile) * count_groups(matrix.inputs);
-}
-
-template <class F>
-size_t matrix_bytes(const Matrix& matrix) {
-  const size_t tiles = size_t(count_groups(matrix.outputs)) * tiles_per_group(matrix);
-  return tiles * count_groups(matrix.inputs) * sizeof(WeightGroup<F>);
-}
-
 template <class F>
 size_t packed_bytes(int rows, int width) {
   return size_t(round_up(rows, F::kRows)) * count_groups(width) * sizeof(InputGroup<F>);
@@ -55,77 +23,6 @@ template <class F>
 InputGroup<F>* packed_row(void* packed, int row, int width) {
   const size_t first_row = row / F::kRows * F::kRows;
   return static_cast<InputGroup<F>*>(packed) + first_row * count_groups(width) + row % F::kRows;
-}
-
-template <class F>
-void widen(const void* source, int count, float* target) {
-  using Stored = typename F::Stored;
-  const auto* bytes = static_cast<const std::byte*>(source);  // a checkpoint need not be aligned
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    Stored lanes[kLanes];
-    std::memcpy(lanes, bytes + i * sizeof(Stored), sizeof lanes);
-    store(target + i, load(lanes));
-  }
-  if (i < count) {
-    Stored lanes[kLanes] = {};
-    std::memcpy(lanes, bytes + i * sizeof(Stored), (count - i) * sizeof(Stored));
-    store(target + i, load(lanes));
-  }
-}
-
-// In FP8, a matrix's scales are [tiles][inputs / scale_group][kTileLanes].
-inline float* tile_scales(const Matrix& matrix, int tile) {
-  return matrix.scales + size_t(tile) * divide_up(matrix.inputs, matrix.scale_group) * kTileLanes;
-}
-
-template <class F>
-void store_weights(const Matrix& matrix, const WeightRow& row) {
-  const int tile = row.output / (matrix.gated ? kLanes : kTileLanes);
-  const int lane = matrix.gated ? row.output % kLanes + row.up * kLanes : row.output % kTileLanes;
-  for (int i = 0; kIsFp8<F> && i * matrix.scale_group < matrix.inputs; ++i) {
-    tile_scales(matrix, tile)[i * kTileLanes + lane] = row.scales[i] * F::kUnit;
-  }
-  const auto* source =
-      static_cast<const std::conditional_t<kIsFp8<F>, Fp8Code, float>*>(row.values);
-  WeightGroup<F>* group = tile_at<F>(matrix, tile);
-  for (int first = 0; first < matrix.inputs; first += kGroupSize, ++group) {
-    typename F::Stored encoded[kGroupSize];
-    if constexpr (F::kScaled) {
-      const Floats scale =
-          round_to_bfloat(largest_magnitude(source + first, kGroupSize) * (1.0f / 127));
-      quantize(source + first, kGroupSize, reciprocal_or_zero(scale), F::kBias, encoded);
-      group->scales[lane].bits = uint16_t(Words(scale)[0] >> 16);
-    } else if constexpr (kIsFp8<F>) {
-      std::memcpy(encoded, source + first, sizeof encoded);
-    } else {
-      convert(source + first, kGroupSize, encoded);
-    }
-    scatter_packs<F>(encoded, kGroupSize, group->values + lane * F::kPack, kTileLanes * F::kPack);
-  }
-}
-
-template <class F>
-void embed(const Matrix& matrix, int token, float scale, float* target) {
-  const int lane = token % kTileLanes;
-  const WeightGroup<F>* group = tile_at<F>(matrix, token / kTileLanes);
-  for (int first = 0; first < matrix.inputs; first += kGroupSize, ++group) {
-    typename F::Stored encoded[kGroupSize];
-    for (int i = 0; i < kGroupSize; i += F::kPack) {
-      std::memcpy(encoded + i, group->values + i * kTileLanes + lane * F::kPack,
-                  sizeof(*encoded) * F::kPack);
-    }
-    if constexpr (F::kScaled) {
-      const float step = std::bit_cast<float>(uint32_t(group->scales[lane].bits) << 16);
-      for (int i = 0; i < kGroupSize; ++i) {
-        target[first + i] = int8_t(encoded[i] - F::kBias) * step * scale;
-      }
-    } else {
-      for (int i = 0; i < kGroupSize; i += kLanes) {
-        store(target + first + i, load(encoded + i) * scale);
-      }
-    }
-  }
 }
 
 // Packs `count` groups that follow one another in the source, and lie `stride` apart in the target.
@@ -175,17 +72,12 @@ void pack_row(const float* source, int width, void* packed, int row) {
   pack_groups<F>(padded, 1, groups + whole * F::kRows, 0);
 }
 
-// Weights to fetch while a tile is multiplied: `address` moves on by `stride` for each cache line
-// that is read. Fetches that come in bursts, one for each group, cost a quarter of the bandwidth.
+// Weights to fetch while a tile is multiplied. `address` lies in the first stream, and moves on by
+// `stride` for each cache line that is read there. Fetches that come in bursts, one for each group,
+// cost a quarter of the bandwidth.
 struct Lookahead {
   const char* address;
   int stride;
-
-  template <int Lines>
-  RINGSERVE_INLINE void fetch() {
-    RINGSERVE_UNROLL
-    for (int line = 0; line < Lines; ++line, address += stride) prefetch(address);
-  }
 };
 
 // sums += `Count` inputs of a group, from `first` on.
@@ -193,24 +85,42 @@ template <class F, int Count, int Rows>
 RINGSERVE_INLINE void add_inputs(typename F::Sum (&sums)[Rows][2], const WeightGroup<F>& weights,
                                  const InputGroup<F>* inputs, int first, Lookahead& ahead) {
   constexpr int kInputStride = sizeof(InputGroup<F>) / sizeof(typename F::Input);
-  constexpr int kInputBytes = kTileLanes * sizeof(typename F::Stored);
+  constexpr int kInputBytes = WeightGroup<F>::kInputBytes;
   constexpr int kStep = max(F::kPack, kCacheLine / kInputBytes);  // whole packs and whole lines
-  const auto add_step = [&](int start) __attribute__((always_inline)) {
-    ahead.fetch<kStep * kInputBytes / kCacheLine>();
+  constexpr int kRun = min(Count, kPartInputs);                   // inputs from one stream
+  const char* fetched;
+  const auto add_step = [&](const auto* lanes, int input) __attribute__((always_inline)) {
     RINGSERVE_UNROLL
-    for (int i = 0; i < kStep; i += F::kPack) {
-      const auto* lanes = weights.values + (start + i) * kTileLanes;
+    for (int i = 0; i < kStep * kInputBytes; i += kCacheLine, fetched += ahead.stride) {
+      prefetch(fetched);
+    }
+    RINGSERVE_UNROLL
+    for (int i = 0; i < kStep; i += F::kPack, lanes += F::kPack * kTileLanes) {
       accumulate<F>(
           sums, [lanes](int v) { return lanes + v * kLanes * F::kPack; },
-          reinterpret_cast<const typename F::Input*>(inputs) + start + i, kInputStride);
+          reinterpret_cast<const typename F::Input*>(inputs) + input + i, kInputStride);
+    }
+  };
+  const auto add_run = [&](int start) __attribute__((always_inline)) {
+    const auto* lanes = weights.values(start);
+    fetched = ahead.address + weights.stream_offset(start);
+    if constexpr (F::kScaled || kWeightStreams > 1) {
+      RINGSERVE_UNROLL
+      for (int i = 0; i < kRun; i += kStep) add_step(lanes + i * kTileLanes, start + i);
+    } else {
+#pragma GCC unroll 2
+      for (int i = 0; i < kRun; i += kStep) add_step(lanes + i * kTileLanes, start + i);
     }
   };
   if constexpr (F::kScaled) {
     RINGSERVE_UNROLL
-    for (int i = 0; i < Count; i += kStep) add_step(first + i);
+    for (int i = 0; i < Count; i += kRun) add_run(first + i);
   } else {
-#pragma GCC unroll 2
-    for (int i = 0; i < Count; i += kStep) add_step(first + i);
+#pragma GCC unroll 1
+    for (int i = 0; i < Count; i += kRun) add_run(first + i);
+  }
+  if (kWeightStreams == 1 || first + Count == kGroupSize) {
+    ahead.address += kRun * kInputBytes / kCacheLine * ahead.stride;
   }
 }
 
@@ -221,13 +131,17 @@ RINGSERVE_INLINE void add_scaled_group(Floats (&totals)[Rows][2], const WeightGr
   RINGSERVE_UNROLL
   for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = splat(inputs[r].first_sum);
   add_inputs<F, kGroupSize>(sums, weights, inputs, 0, ahead);
-  prefetch(ahead.address);
-  ahead.address += ahead.stride * sizeof weights.scales / kCacheLine;
+  if constexpr (WeightGroup<F>::kScalesApart) {
+    prefetch(weights.scales() + kStreamDistance / 4);
+  } else {
+    prefetch(ahead.address);
+    ahead.address += ahead.stride * size_t{WeightGroup<F>::kScaleBytes} / kCacheLine;
+  }
   // A sum started at the bits of kRounder, so it reads as the float kRounder + sum and needs no
   // conversion. kRounder * scale is exact, because the scale has only 8 bits.
   RINGSERVE_UNROLL
   for (int v = 0; v < 2; ++v) {
-    const Floats scale = load(weights.scales + v * kLanes);
+    const Floats scale = load(weights.scales() + v * kLanes);
     const Floats excess = scale * -kRounder;
     RINGSERVE_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -240,13 +154,13 @@ RINGSERVE_INLINE void add_scaled_group(Floats (&totals)[Rows][2], const WeightGr
 template <class F, int Rows>
 [[gnu::noinline]] void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs,
                                      Lookahead ahead, Floats (*results)[2]) {
-  const WeightGroup<F>* weights = tile_at<F>(matrix, tile);
+  WeightGroup<F> weights(matrix, tile);
   Floats totals[Rows][2] = {};
   for (int g = count_groups(matrix.inputs); g > 0; --g, ++weights, inputs += F::kRows) {
     if constexpr (F::kScaled) {
-      add_scaled_group(totals, *weights, inputs, ahead);
+      add_scaled_group(totals, weights, inputs, ahead);
     } else {
-      add_inputs<F, kGroupSize>(totals, *weights, inputs, 0, ahead);
+      add_inputs<F, kGroupSize>(totals, weights, inputs, 0, ahead);
     }
   }
   RINGSERVE_UNROLL
@@ -263,15 +177,16 @@ template <class F, int Rows>
   requires(kIsFp8<F> && Rows <= kMostFp8Rows)
 [[gnu::noinline]] void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs,
                                      Lookahead ahead, Floats (*results)[2]) {
-  const WeightGroup<F>* weights = tile_at<F>(matrix, tile);
+  WeightGroup<F> weights(matrix, tile);
   const float* scales = tile_scales(matrix, tile);
   for (int first = 0; first < matrix.inputs; first += matrix.scale_group, scales += kTileLanes) {
     for (int v = 0; v < 2; ++v) prefetch(scales + 4 * kTileLanes + v * kLanes);
     Floats sums[Rows][2] = {};
     const unsigned end = min(first + matrix.scale_group, matrix.inputs);
     for (unsigned i = first; i < end; i += kScaleAlignment) {
-      add_inputs<F, kScaleAlignment>(sums, weights[i / kGroupSize],
-                                     inputs + i / kGroupSize * F::kRows, i % kGroupSize, ahead);
+      add_inputs<F, kScaleAlignment>(sums, weights, inputs + i / kGroupSize * F::kRows,
+                                     i % kGroupSize, ahead);
+      if ((i + kScaleAlignment) % kGroupSize == 0) ++weights;
     }
     RINGSERVE_UNROLL
     for (int v = 0; v < 2; ++v) {
@@ -297,9 +212,9 @@ void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs, 
 // of the next tiles, so that memory is busy during all of them.
 template <class F>
 Lookahead look_ahead(const Matrix& matrix, int tile, int pass, int passes) {
-  const char* address = reinterpret_cast<const char*>(tile_at<F>(matrix, tile));
-  if (passes == 1) return {address + kFetchDistance, kCacheLine};
-  const size_t bytes = count_groups(matrix.inputs) * sizeof(WeightGroup<F>);
+  const char* address = reinterpret_cast<const char*>(WeightGroup<F>(matrix, tile).values(0));
+  if (passes == 1) return {address + kStreamDistance, kCacheLine};
+  const size_t bytes = count_groups(matrix.inputs) * WeightGroup<F>::kPartBytes;
   const int stride = divide_up(kCacheLine, passes), first = pass * stride;
   if (first >= kCacheLine) return {address, 0};
   return {address + bytes * tiles_per_group(matrix) + bytes * first / kCacheLine,

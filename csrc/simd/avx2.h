@@ -14,6 +14,9 @@ constexpr int kFloatRows = 6;
 constexpr int kByteRows = 4;
 constexpr int kAttentionRows = 4;
 constexpr int kAttentionVectors = 2;
+// Zen 3 reads four streams about a third faster than one, however far ahead that one is fetched.
+constexpr int kWeightStreams = 4;
+constexpr int kStreamDistance = 768;
 // vpmaddubsw saturates a pair of products at 16 bits, so no operand may pass 127.
 constexpr int kByteBias = 0;
 constexpr int kMaxUnsignedByte = 127;

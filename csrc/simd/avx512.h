@@ -16,6 +16,8 @@ constexpr int kFloatRows = 12;
 constexpr int kByteRows = 6;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
+constexpr int kWeightStreams = 1;
+constexpr int kStreamDistance = 8192;
 constexpr int kByteBias = 128;
 constexpr int kMaxUnsignedByte = 255;
 

@@ -17,6 +17,10 @@ constexpr int kByteRows = 3;
 constexpr int kAttentionRows = 3;
 constexpr int kAttentionVectors = 2;
 
+// How many runs of a matrix a thread reads side by side, and how many bytes ahead it fetches each.
+constexpr int kWeightStreams = 1;
+constexpr int kStreamDistance = 8192;
+
 // Added to the stored operand of dot_biased_bytes, where the instruction wants it unsigned.
 constexpr int kByteBias = 0;
 // The largest unsigned operand that dot_unsigned_bytes takes.
