@@ -16,6 +16,9 @@ static_assert(kSpanTiles == 4, "reduce_four takes a span's tiles");
 // The peak of a row that sees nothing: finite, so that its weights are 0 and not NaN.
 constexpr float kLowestScore = -0x1p127f;
 
+// With narrow sums, this many keys' products are added before they are widened.
+constexpr int kNarrowKeys = 2 * kLanes;
+
 // The keys first..end-1 of a span.
 struct KeyRange {
   int first, end;
@@ -40,6 +43,7 @@ class Attender {
     for (int s = task.first_span; s < task.end_span; ++s) {
       const Span& span = layer.spans[s];
       itinerary_.plan(layer, task_index, s);
+      if (kFetchesSpans) itinerary_.share_out(count_shares(layer.cache, span, block.num_rows));
       has_value_scales_ = false;
       if (s == task.first_span && (previous < 0 || previous != task_index - 1)) {
         itinerary_.fetch_start();
@@ -67,7 +71,17 @@ class Attender {
   using Sum = typename F::Sum;
   static constexpr int kMaxStride = partial_stride(kMaxHeadSize);
   static constexpr int kVector = kLanes * F::kPack;  // stored elements
-  using Part = Itinerary::Part;
+  static constexpr bool kNarrow = F::kScaled && kNarrowSums;
+  static constexpr bool kFetchesSpans = kNarrow && kWeightStreams > 1;
+  using Part = typename Itinerary<kFetchesSpans>::Part;
+
+  // How often fetch_share is called for a span: in the products' loops, and for each row's tile.
+  static int count_shares(const CacheView& cache, const Span& span, int rows) {
+    constexpr int kWidth = kAttentionVectors * kLanes;
+    const int in_products = kTileKeys / kWidth + divide_up(cache.head_size, kWidth);
+    const int tiles = (span.end_key - span.first_key) / kTileKeys;
+    return tiles * (divide_up(rows, kAttentionRows) * in_products + rows);
+  }
 
   void encode_queries(const Attention& layer, const QueryBlock& block, int kv_head,
                       const Segment& segment) {
@@ -124,16 +138,21 @@ class Attender {
     }
     if (F::kScaled && !has_value_scales_) gather_value_scales(cache, span);
     soften(rows, tiles, factors, partials, stride);
-    with_variant(rows, fetches,
-                 [&]<int Rows, bool Fetch>() { weigh<Rows, Fetch>(layer, tiles, partials); });
+    with_variant(rows, fetches, [&]<int Rows, bool Fetch>() {
+      if constexpr (kNarrow) {
+        weigh_narrow<Rows>(cache, tiles, partials);
+      } else {
+        weigh<Rows, Fetch>(layer, tiles, partials);
+      }
+    });
   }
 
   // Only rows between a span's first and last fetch nothing, and those fill a tile.
   template <class Body>
   RINGSERVE_INLINE static void with_variant(int rows, bool fetches, Body body) {
     if (!fetches) return body.template operator()<kAttentionRows, false>();
-    with_constant<kAttentionRows>(rows,
-                                  [&]<int Rows>() { body.template operator()<Rows, true>(); });
+    with_constant<kAttentionRows>(
+        rows, [&]<int Rows>() { body.template operator()<Rows, !kFetchesSpans>(); });
   }
 
   // scores_ = queries . keys, still without the queries' scales.
@@ -163,6 +182,7 @@ class Attender {
           sums[r][v] = Sum(splat(F::kScaled ? query_scales_[first_row + r].first_sum : 0));
         }
       }
+      itinerary_.fetch_share();
       const Input* queries = queries_[first_row];
       size_t offset = 0;
       for (int d = 0; d < head_size; d += F::kPack, offset += pack_stride) {
@@ -245,7 +265,15 @@ class Attender {
     if constexpr (F::kScaled) {
       Floats inverses[kAttentionRows];
       for (int r = 0; r < rows; ++r) {
-        weight_scales_[r] = Floats(reduce_four(largest[r], larger)) * (1.0f / kMaxUnsignedByte);
+        const Floats most = Floats(reduce_four(largest[r], larger));
+        weight_scales_[r] = most * (1.0f / kMaxUnsignedByte);
+        if constexpr (kNarrow) {
+          // The largest weight gets a whole number, or equal weights would all be rounded one way.
+          const Floats room =
+              most / Floats(reduce_four(largest_sums_[r], larger)) * kMaxUnsignedByte;
+          weight_scales_[r] =
+              most / to_floats(Words(__builtin_convertvector(max(room, splat(1.0f)), Ints)));
+        }
         inverses[r] = reciprocal_or_zero(weight_scales_[r]);
       }
       for (int r = 0; r < rows; ++r) quantize_weights(r, tiles, inverses[r]);
@@ -264,7 +292,10 @@ class Attender {
     Floats total{};
     for (int tile = 0; F::kScaled && tile < kSpanTiles; ++tile) largest[tile] = Words{};
     for (int tile = tiles.first; tile < tiles.end; tile += kTileKeys) {
+      itinerary_.fetch_share();
       Words most{};
+      [[maybe_unused]] Words most_added{};
+      [[maybe_unused]] Floats last{};
 #pragma GCC unroll 4
       for (int i = 0; i < kTileKeys; i += kLanes) {
         const Floats score = fma(load(scores + tile + i), splat(factor), splat(-peak));
@@ -273,12 +304,19 @@ class Attender {
         if constexpr (F::kScaled) {
           const Floats scaled = weight * load(value_scales_ + tile + i);
           most = max(most, Words(scaled));
+          if constexpr (kNarrow) {  // of the weights that will share a 16-bit sum
+            if (i % kNarrowKeys > 0) {
+              most_added = max(most_added, Words(add_partners<1>(add_partners<4>(last + scaled))));
+            }
+            last = scaled;
+          }
           store(scores + tile + i, scaled);
         } else {
           store(weights_[r] + tile + i, weight);
         }
       }
       if constexpr (F::kScaled) largest[unsigned(tile) / kTileKeys] = most;
+      if constexpr (kNarrow) largest_sums_[r][unsigned(tile) / kTileKeys] = most_added;
     }
     return total;
   }
@@ -326,16 +364,63 @@ class Attender {
                 sums, [values](int v) { return values + v * kVector; }, weights + i, kSpanKeys);
           }
         }
-        RINGSERVE_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Floats scale = splat(F::kScaled ? weight_scales_[r][first / kTileKeys] : unit);
+        add_to_partials(sums, first, first == tiles.first, unit, partials + d, stride);
+      }
+    }
+  }
+
+  // The same in two thirds of the instructions, which is what bounds a CPU that has narrow sums.
+  template <int Rows>
+  [[gnu::noinline]] void weigh_narrow(const CacheView& cache, KeyRange tiles, float* partials) {
+    constexpr int kRuns = kTileKeys / kMinBlockSize;
+    const size_t head_size = cache.head_size;
+    const int stride = partial_stride(cache.head_size);
+    const int mask = cache.block_size - 1;
+    for (int first = tiles.first; first < tiles.end; first += kTileKeys) {
+      Part runs[kRuns];
+      for (int run = 0; run < kRuns; ++run) {
+        const int key = first + run * kMinBlockSize;
+        runs[run] = *itinerary_.values(key) + (key & mask) * head_size;
+      }
+      for (size_t d = 0; d < head_size; d += kAttentionVectors * kLanes) {
+        itinerary_.fetch_share();
+        Sum sums[Rows][kAttentionVectors] = {};
+#pragma GCC unroll 1
+        for (unsigned key = 0; key < kTileKeys; key += kNarrowKeys) {
+          Sum narrow[Rows][kAttentionVectors] = {};
           RINGSERVE_UNROLL
-          for (int v = 0; v < kAttentionVectors; ++v) {
-            float* target = partials + r * stride + kPartialHeader + d + v * kLanes;
-            const Floats before = first == tiles.first ? Floats{} : load(target);
-            store(target, fma(to_floats(sums[r][v]), scale, before));
+          for (int i = 0; i < kNarrowKeys; i += F::kPack) {
+            const int run = key / kMinBlockSize + i / kMinBlockSize;
+            const size_t offset = i % kMinBlockSize * head_size + d * F::kPack;
+            const auto* values = reinterpret_cast<const Stored*>(runs[run] + offset);
+            accumulate<typename F::Values>(
+                narrow, [values](int v) { return values + v * kVector; },
+                weights_[0] + first + key + i, kSpanKeys);
+          }
+          RINGSERVE_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            RINGSERVE_UNROLL
+            for (int v = 0; v < kAttentionVectors; ++v) {
+              sums[r][v] = add_narrow(sums[r][v], narrow[r][v]);
+            }
           }
         }
+        add_to_partials(sums, first, first == tiles.first, 1, partials + d, stride);
+      }
+    }
+  }
+
+  // For the sums of the keys from `first` on. A scaled format has its own `unit` for each row.
+  template <int Rows>
+  RINGSERVE_INLINE void add_to_partials(const Sum (&sums)[Rows][kAttentionVectors], int first,
+                                        bool replace, float unit, float* partials, int stride) {
+    RINGSERVE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats scale = splat(F::kScaled ? weight_scales_[r][first / kTileKeys] : unit);
+      RINGSERVE_UNROLL
+      for (int v = 0; v < kAttentionVectors; ++v) {
+        float* target = partials + r * stride + kPartialHeader + v * kLanes;
+        store(target, fma(to_floats(sums[r][v]), scale, replace ? Floats{} : load(target)));
       }
     }
   }
@@ -348,11 +433,12 @@ class Attender {
   alignas(kCacheLine) float merged_[kQueryRows * kMaxStride];
   Floats by_lane_[round_up(kAttentionRows, 4)];
   Floats weight_scales_[kAttentionRows];  // a lane for each tile
+  Words largest_sums_[kNarrow ? kAttentionRows : 1][kSpanTiles];
   InputScale query_scales_[kQueryRows];
   PositionRange visible_[kQueryRows];
   const Segment* encoded_for_;  // the segment that queries_ are rotated for
   bool has_value_scales_;
-  Itinerary itinerary_;
+  Itinerary<kFetchesSpans> itinerary_;
 };
 
 template <class F>

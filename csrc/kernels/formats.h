@@ -108,6 +108,15 @@ struct ByteFormat {
   static Words input(const Input* pack, int) { return splat(load_as<uint32_t>(pack)); }
 };
 
+#if defined(RINGSERVE_HAS_NARROW_SUMS)
+constexpr bool kNarrowSums = true;
+inline Words dot_unsigned_bytes(Words sum, Words a, Words b) { return dot_narrow(sum, a, b); }
+#else
+constexpr bool kNarrowSums = false;
+Words add_narrow(Words sum, Words narrow_sums);  // named only in code that is not instantiated
+#endif
+
+// Its sums are narrow where the set has narrow ones.
 struct Int8Values : ByteFormat {
   static constexpr int kBias = 0;
   static Sum dot(Sum sum, Words stored, Words input) {
@@ -157,6 +166,15 @@ RINGSERVE_INLINE Words magnitudes_by_lane(const float* source, int count) {
   return largest;
 }
 
+// What must scale to 127 in a broadcast operand: with narrow sums, each pair's sum too.
+RINGSERVE_INLINE Words input_magnitudes(const float* source, int count) {
+  Words largest = magnitudes_by_lane(source, count);
+  for (int i = 0; kNarrowSums && i < count; i += kLanes) {
+    largest = max(largest, magnitude_bits(add_partners<1>(load(source + i))));
+  }
+  return largest;
+}
+
 // In every lane.
 RINGSERVE_INLINE Floats largest_magnitude(const float* source, int count) {
   return Floats(max_lanes(magnitudes_by_lane(source, count)));
@@ -190,7 +208,7 @@ template <class F>
 RINGSERVE_INLINE InputScale encode_input(const float* source, int count,
                                          typename F::Input* target) {
   if constexpr (F::kScaled) {
-    const Floats scale = largest_magnitude(source, count) * (1.0f / 127);
+    const Floats scale = Floats(max_lanes(input_magnitudes(source, count))) * (1.0f / 127);
     const Words sums = quantize(source, count, reciprocal_or_zero(scale), 0, target);
     return {scale[0], sum_lanes(sums)[0] * uint32_t(-F::kBias)};
   } else {

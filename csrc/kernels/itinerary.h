@@ -7,9 +7,12 @@
 namespace ringserve::RINGSERVE_ISA {
 
 // The parts of one span and KV head, keys before values, and then those of the span that this
-// thread most likely reads next. A product that reads part p fetches part p + lead. Fetching a
-// whole span ahead was slower: it overflows the first-level cache, whose misses then queue behind
-// memory's.
+// thread most likely reads next. A product that reads part p fetches part p + lead.
+//
+// With `WholeSpans` the next span's keys and values are fetched instead, side by side and a share
+// at a time. That pays only where two streams are read faster than one: a span overflows the
+// first-level cache, whose misses then queue behind memory's.
+template <bool WholeSpans>
 class Itinerary {
  public:
   using Part = const std::byte*;
@@ -22,12 +25,36 @@ class Itinerary {
     count_ = int(next - parts_) / 2;
     if (++s == task->end_span && task_index + 1 < layer.num_tasks) s = (++task)->first_span;
     if (s < task->end_span) next = append(layer, layer.spans[s], task->head, next);
+    next_count_ = int(next - parts_) / 2 - count_;
     const int most = kSpanKeys >> shift_;
     while (next < parts_ + 2 * (count_ + most)) *next++ = parts_[count_];
 
     part_bytes_ = int(layer.cache.part_bytes);
     lead_ = min(divide_up(kFetchDistance * 3 / 4, part_bytes_), most);
     softmax_parts_ = min(kFetchDistance / 2 / part_bytes_, most);
+  }
+
+  // Cuts the next span into this many shares.
+  void share_out(int shares) {
+    fetched_parts_ = fetched_bytes_ = 0;
+    share_ = divide_up(next_count_ * divide_up(part_bytes_, kCacheLine), shares);
+  }
+
+  RINGSERVE_INLINE void fetch_share() {
+    if constexpr (WholeSpans) {
+      const Part* next = parts_ + 2 * count_;
+      int part = fetched_parts_, bytes = fetched_bytes_;
+      for (int left = share_ * kCacheLine; left > 0 && part < next_count_;) {
+        const Part keys = next[part], values = next[next_count_ + part];
+        const int end = min(part_bytes_, bytes + left);
+        for (left -= end - bytes; bytes < end; bytes += kCacheLine) {
+          prefetch(keys + bytes);
+          prefetch(values + bytes);
+        }
+        if (bytes >= part_bytes_) ++part, bytes = 0;
+      }
+      fetched_parts_ = part, fetched_bytes_ = bytes;
+    }
   }
 
   // The first rows have brought the span into the cache, so the last ones fetch the next span.
@@ -48,7 +75,7 @@ class Itinerary {
 
   // Or memory would stand still between the two products.
   RINGSERVE_INLINE void fetch_in_softmax(int row, int rows) const {
-    for (int p = row; p < softmax_parts_; p += rows) fetch(count_ + lead_ + p);
+    for (int p = row; !WholeSpans && p < softmax_parts_; p += rows) fetch(count_ + lead_ + p);
   }
 
  private:
@@ -71,6 +98,7 @@ class Itinerary {
   int shift_;          // log2 of the block size
   int first_, count_;  // of the span's blocks
   int part_bytes_, lead_, softmax_parts_;
+  int next_count_, share_, fetched_parts_, fetched_bytes_;  // of the next span
 };
 
 }  // namespace ringserve::RINGSERVE_ISA

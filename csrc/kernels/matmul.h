@@ -40,7 +40,7 @@ RINGSERVE_INLINE void pack_groups(const float* source, int count, InputGroup<F>*
       Words by_lane[4];
       RINGSERVE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        by_lane[i] = magnitudes_by_lane(source + nth(i) * kGroupSize, kGroupSize);
+        by_lane[i] = input_magnitudes(source + nth(i) * kGroupSize, kGroupSize);
       }
       const Floats scales =
           Floats(reduce_four(by_lane, [](Words a, Words b) { return max(a, b); })) * (1.0f / 127);

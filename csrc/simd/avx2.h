@@ -17,9 +17,11 @@ constexpr int kAttentionVectors = 2;
 // Zen 3 reads four streams about a third faster than one, however far ahead that one is fetched.
 constexpr int kWeightStreams = 4;
 constexpr int kStreamDistance = 768;
-// vpmaddubsw saturates a pair of products at 16 bits, so no operand may pass 127.
-constexpr int kByteBias = 0;
-constexpr int kMaxUnsignedByte = 127;
+constexpr int kByteBias = 128;
+// vpmaddubsw adds each pair of products in 16 bits, so the broadcast operand is scaled to make such
+// sums fit. Moving signs between the operands instead keeps a third of a bit, for 30% more time.
+#define RINGSERVE_HAS_NARROW_SUMS
+constexpr int kMaxUnsignedByte = 254;  // for the sum of eight: rounded, times 127, it fits 16 bits
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -52,17 +54,22 @@ inline Floats load_fp8(const void* source) {
   return _mm256_cvtph_ps(codes & _mm_set1_epi16(~0x4000));
 }
 
-inline Words dot_unsigned_bytes(Words sum, Words unsigned_bytes, Words signed_bytes) {
+// Each lane holds two sums of 16 bits.
+inline Words dot_narrow(Words sums, Words unsigned_bytes, Words signed_bytes) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes));
-  sum += Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  asm("" : "+x"(sum));  // or GCC regroups a run of these sums as a tree, and spills its leaves
+  sums = Words(_mm256_add_epi16(__m256i(sums), pairs));
+  asm("" : "+x"(sums));  // or GCC regroups a run of these sums as a tree, and spills its leaves
+  return sums;
+}
+
+inline Words add_narrow(Words sum, Words narrow_sums) {
+  sum += Words(_mm256_madd_epi16(__m256i(narrow_sums), _mm256_set1_epi16(1)));
+  asm("" : "+x"(sum));
   return sum;
 }
 
 inline Words dot_biased_bytes(Words sum, Words biased_bytes, Words signed_bytes) {
-  const __m256i a = __m256i(biased_bytes);
-  return dot_unsigned_bytes(sum, Words(_mm256_abs_epi8(a)),
-                            Words(_mm256_sign_epi8(__m256i(signed_bytes), a)));
+  return add_narrow(sum, dot_narrow(Words{}, biased_bytes, signed_bytes));
 }
 
 }  // namespace ringserve::RINGSERVE_ISA

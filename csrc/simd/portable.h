@@ -25,6 +25,7 @@ constexpr int kStreamDistance = 8192;
 constexpr int kByteBias = 0;
 // The largest unsigned operand that dot_unsigned_bytes takes.
 constexpr int kMaxUnsignedByte = 127;
+// A set whose byte products are added in 16 bits defines RINGSERVE_HAS_NARROW_SUMS; see avx2.h.
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -116,6 +116,12 @@ RINGSERVE_INLINE Vector shuffle(Vector a, Vector b, Index) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+// Adds to each lane the one whose index differs in the bit `Distance`.
+template <int Distance>
+RINGSERVE_INLINE Floats add_partners(Floats x) {
+  return x + shuffle(x, x, [](int lane) { return lane ^ Distance; });
+}
+
 // Combines the lanes as a fixed tree. Every lane holds the result.
 template <int Distance = kLanes / 2, class Vector, class Combine>
 RINGSERVE_INLINE Vector reduce(Vector x, Combine combine) {
