@@ -66,7 +66,9 @@ class SharedExecutor {
     Executor* operator->() const { return &executor; }
   };
 
-  Access access() { return {{}, std::lock_guard(mutex_), executor_}; }
+  // Waits for the launched steps first.
+  Access access() { return {{}, std::lock_guard(mutex_), (executor_.finish_all(), executor_)}; }
+  Access access_queue() { return {{}, std::lock_guard(mutex_), executor_}; }
 
  private:
   std::mutex mutex_;
@@ -81,9 +83,8 @@ nb::object to_memoryview(Rows rows, int count) {
   return nb::steal(view);
 }
 
-void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple readouts,
-         nb::tuple results, nb::handle exchange) {
-  Borrowed borrowed;
+Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups, nb::tuple readouts,
+                 nb::tuple results) {
   Step step;
   step.token_ids = borrowed.view<const int32_t>(token_ids);
   for (nb::handle item : groups) {
@@ -96,6 +97,40 @@ void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple 
   borrowed.unpack(readouts, step.readouts, step.allowed, step.bias_ids, step.bias_values,
                   step.seen_ids, step.seen_counts);
   borrowed.unpack(results, step.result_ids, step.result_logprobs, step.ranks, step.attention);
+  return step;
+}
+
+// Holds a launched step's arrays until the step has run, even if nobody asks for its results.
+class Pending {
+ public:
+  Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups, nb::tuple readouts,
+          nb::tuple results, nb::handle carried)
+      : executor_(executor) {
+    launch_.step = borrow_step(borrowed_, token_ids, groups, readouts, results);
+    launch_.step.carried = borrowed_.view<const int32_t>(carried);
+    executor_.access_queue()->launch(launch_);
+  }
+
+  ~Pending() {
+    if (!finished_) executor_.access();
+  }
+
+  void finish() {
+    finished_ = true;
+    executor_.access_queue()->finish(launch_);
+  }
+
+ private:
+  SharedExecutor& executor_;
+  Borrowed borrowed_;
+  Launch launch_;
+  bool finished_ = false;
+};
+
+void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple readouts,
+         nb::tuple results, nb::handle exchange) {
+  Borrowed borrowed;
+  const Step step = borrow_step(borrowed, token_ids, groups, readouts, results);
   self.access()->run(step, [&](int link, int rows, Rows source, Rows target) {
     const nb::gil_scoped_acquire acquire;
     exchange(link, rows, to_memoryview(source, rows), to_memoryview(target, rows));
@@ -178,4 +213,8 @@ NB_MODULE(_native, module) {
   module.def("peak_operations", peak_operations, nb::call_guard<nb::gil_scoped_release>());
   module.def("wipe_stack", [] { wipe_stack(512 << 10); });
   bind_executor(module);
+  nb::class_<Pending>(module, "Pending")
+      .def(nb::init<SharedExecutor&, nb::handle, nb::list, nb::tuple, nb::tuple, nb::handle>(),
+           nb::keep_alive<1, 2>())
+      .def("finish", &Pending::finish);
 }

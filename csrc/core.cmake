@@ -19,6 +19,7 @@ add_library(ringserve_core STATIC
   ${csrc}/executor.cpp
   ${csrc}/floors.cpp
   ${csrc}/memory.cpp
+  ${csrc}/placement.cpp
   ${csrc}/stack.cpp
   ${csrc}/step.cpp
   ${csrc}/thread_pool.cpp)

@@ -166,6 +166,22 @@ void Executor::run(const Step& step, const Exchange& exchange) {
   }
 }
 
+void Executor::launch(Launch& launch) {
+  launch.job = pool_.post([this, &launch] {
+    try {
+      run(launch.step,
+          [](int, int, Rows, Rows) { require(false, "a launched step has no links"); });
+    } catch (...) {
+      launch.failure = std::current_exception();
+    }
+  });
+}
+
+void Executor::finish(const Launch& launch) {
+  pool_.help(launch.job);
+  if (launch.failure) std::rethrow_exception(launch.failure);
+}
+
 Rows Executor::floats(int64_t buffer, int rows, int64_t width) {
   if (buffer < 0) return {};
   return {buffers_.at(buffer).use<float>(rows * row_stride(width)), row_stride(width)};
@@ -204,7 +220,7 @@ void Executor::produce_rows(const Operation& op, int rows, const Compute& comput
 void Executor::embed(const Operation& op, const Step& step, int rows) {
   const Matrix& table = matrices_.at(op.weight);
   produce_rows(op, rows, [&](int row, float* target) {
-    format_.embed(table, step.token_ids[row], float(op.scale), target);
+    format_.embed(table, step.token(row), float(op.scale), target);
   });
 }
 

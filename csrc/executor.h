@@ -1,6 +1,7 @@
 // Owns a model's weights, cache and threads, and replays its plan. One caller at a time.
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <optional>
 
@@ -12,6 +13,13 @@ namespace ringserve {
 // Hands the floats of a kExchange to the caller, who fills the target. The source may be null, or
 // the target itself. An exception ends the step.
 using Exchange = std::function<void(int link, int rows, Rows source, Rows target)>;
+
+// A step that runs while its caller does something else.
+struct Launch {
+  Step step;
+  uint64_t job = 0;
+  std::exception_ptr failure;
+};
 
 class Executor {
  public:
@@ -32,6 +40,13 @@ class Executor {
 
   void set_plan(std::span<const Operation> plan);
   void run(const Step& step, const Exchange& exchange);
+
+  // Queues a step behind those already launched. It needs two threads and a plan without links.
+  // While any is unfinished, only these three may be called.
+  void launch(Launch& launch);
+  // Works on the queue until the step has run, and throws what `run` would have.
+  void finish(const Launch& launch);
+  void finish_all() { pool_.help(); }
 
   void wipe_scratch();
   // Every byte of working memory, or of one of the plan's buffers.

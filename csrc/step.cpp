@@ -119,8 +119,11 @@ int64_t count_keys(const GroupBatch& group, const Chunk& chunk) {
 
 void validate(const Step& step, const StepLimits& limits) {
   require(step.token_ids.size() <= size_t(limits.max_tokens), "a step has too many tokens");
-  require(limits.embedding_rows == 0 || all_below(step.token_ids, limits.embedding_rows),
-          "a token id lies outside the vocabulary");
+  for (int row = 0; limits.embedding_rows > 0 && row < int(step.token_ids.size()); ++row) {
+    require(~step.token_ids[row] < int64_t(step.carried.size()) &&
+                step.token(row) < limits.embedding_rows,
+            "a token id lies outside the vocabulary");
+  }
   require(step.groups.size() >= size_t(limits.num_groups), "a step lacks a layer group");
   for (int g = 0; g < limits.num_groups; ++g) {
     validate_group(step.groups[g], step.token_ids.size(), limits);

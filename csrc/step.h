@@ -40,7 +40,8 @@ struct Readout {
 };
 
 struct Step {
-  std::span<const int32_t> token_ids;
+  std::span<const int32_t> token_ids;  // ~i stands for carried[i]
+  std::span<const int32_t> carried;    // the result_ids of the step before
   std::vector<GroupBatch> groups;
   std::span<const Readout> readouts;
   // The draws' arrays, one draw after another.
@@ -53,6 +54,12 @@ struct Step {
   std::span<float> result_logprobs;
   std::span<int32_t> ranks;
   std::span<float> attention;  // the probes' masses, one after another; zero on entry
+
+  // A draw that failed gave -1. Its sequence ends, so any token may stand in for it.
+  int32_t token(int row) const {
+    const int32_t id = token_ids[row];
+    return id >= 0 ? id : carried[~id] < 0 ? 0 : carried[~id];
+  }
 };
 
 // What a step must fit.

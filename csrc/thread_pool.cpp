@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "placement.h"
 #include "stack.h"
 
 #if defined(__x86_64__)
@@ -16,6 +17,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 // Longer than the gaps within a step, and about what it costs to sleep and be woken.
 constexpr std::chrono::microseconds kSpinTime{100};
+// A little less than the shortest time slice of Linux on two CPUs.
+constexpr std::chrono::microseconds kTurnTime{1000};
 constexpr size_t kWorkerStackBytes = 32 << 10;  // several times the deepest kernel's frames
 constexpr size_t kMostFetched = 256 << 10;      // it must stay in the second-level cache
 
@@ -81,6 +84,11 @@ ThreadPool::Tasks ThreadPool::Queue::claim(bool from_front) {
   }
 }
 
+bool ThreadPool::Queue::is_untouched() const {
+  return int(uint32_t(range.load(std::memory_order_relaxed))) ==
+         start.load(std::memory_order_relaxed);
+}
+
 ThreadPool::ThreadPool(int threads) {
   require(threads >= 1 && threads <= kMaxThreads, "the number of threads must be from 1 to 1024");
   queues_ = std::vector<Queue>(threads);
@@ -96,15 +104,28 @@ ThreadPool::ThreadPool(int threads) {
 
 ThreadPool::~ThreadPool() { stop(); }
 
+uint64_t ThreadPool::post(std::function<void()> job) {
+  require(size() > 1, "a job can be posted only where there are two threads");
+  {
+    const std::lock_guard lock(jobs_mutex_);
+    jobs_.push_back(std::move(job));
+  }
+  const uint64_t number = ++posted_;
+  started_.notify();
+  return number;
+}
+
+void ThreadPool::help(uint64_t job) {
+  follow(0, [&] { return ended_ >= job; });
+}
+
 void ThreadPool::wipe_stacks() {
   ++wipes_;
-  ++loops_;
   started_.notify();
 }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  ++loops_;
   started_.notify();
   for (std::thread& worker : workers_) worker.join();
 }
@@ -130,7 +151,7 @@ void ThreadPool::fetch_until(int thread, Ready ready) const {
 void ThreadPool::run(int count, const void* context, Call call) {
   [[maybe_unused]] const FlushSubnormals flush;
   if (count <= 1 || size() == 1) {
-    for (int task = 0; task < count; ++task) call(context, task, 0, task - 1);
+    for (int task = 0; task < count; ++task) call(context, task, leader_, task - 1);
     return;
   }
   context_ = context;
@@ -143,22 +164,26 @@ void ThreadPool::run(int count, const void* context, Call call) {
     return (uint64_t(count) * thread + size() - 1) / size();
   };
   for (int thread = 0; thread < size(); ++thread) {
+    queues_[thread].start.store(int(boundary(thread)), std::memory_order_relaxed);
     queues_[thread].range.store(boundary(thread) | boundary(thread + 1) << 32,
                                 std::memory_order_release);
   }
   ++loops_;
   started_.notify();
-  drain(0);
+  drain(leader_);
   const auto finished = [this] { return unfinished_ == 0; };
-  fetch_until(0, finished);
+  fetch_until(leader_, finished);
   finished_.wait(finished);
 }
 
 void ThreadPool::drain(int thread) {
   int done = 0, previous = -1;
+  queues_[thread].cpu.store(current_cpu(), std::memory_order_relaxed);
   for (int i = 0; i < size(); ++i) {
     Queue& queue = queues_[(thread + i) % size()];
-    for (Tasks tasks; tasks = queue.claim(i == 0), tasks.first < tasks.end;) {
+    // The run of a thread that has not turned up is read in order too.
+    const bool from_front = i == 0 || queue.is_untouched();
+    for (Tasks tasks; tasks = queue.claim(from_front), tasks.first < tasks.end;) {
       for (int task = tasks.first; task < tasks.end; ++done, previous = task++) {
         call_(context_, task, thread, previous);
       }
@@ -167,20 +192,63 @@ void ThreadPool::drain(int thread) {
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }
 
-void ThreadPool::serve(int thread) {
+template <class Leave>
+void ThreadPool::follow(int thread, Leave leave) {
   [[maybe_unused]] const FlushSubnormals flush;
-  uint64_t seen = 0, wiped = 0;
-  const auto started = [&] { return loops_ != seen; };
-  while (true) {
-    started_.wait(started);
-    seen = loops_;
-    if (stopping_) return;
+  auto rested = std::chrono::steady_clock::now();
+  while (!leave()) {
+    const uint64_t seen = loops_;
+    const auto ready = [&] { return loops_ != seen || leave(); };
+    drain(thread);
+    if (const auto now = std::chrono::steady_clock::now(); now - rested > kTurnTime) {
+      give_way(thread);
+      rested = std::chrono::steady_clock::now();
+    }
+    fetch_until(thread, ready);
+    started_.wait(ready);
+  }
+}
+
+// A follower that is preempted in a task stops everyone for a whole time slice, so it offers its
+// CPU between loops. One that shares a CPU with another of the pool moves: with three threads on
+// two CPUs the kernel sees nothing to balance, whichever two of them share.
+void ThreadPool::give_way(int thread) {
+  const int own = current_cpu();
+  const auto shares = [&](const Queue& other) {
+    return &other != &queues_[thread] && other.cpu == own;
+  };
+  if (own >= 0 && std::ranges::any_of(queues_, shares)) {
+    std::vector<int> taken;
+    for (const Queue& queue : queues_) taken.push_back(queue.cpu);
+    leave_cpus(taken);
+    queues_[thread].cpu = current_cpu();
+    if (current_cpu() != own) return;
+  }
+  std::this_thread::yield();
+}
+
+void ThreadPool::serve(int thread) {
+  uint64_t wiped = 0;
+  const auto has_job = [&] { return thread == 1 && posted_ > ended_; };
+  while (!stopping_) {
+    follow(thread, [&] { return stopping_ || wipes_ != wiped || has_job(); });
     if (const uint64_t wipes = wipes_; std::exchange(wiped, wipes) != wipes) {
       wipe_stack(kWorkerStackBytes);
     }
-    drain(thread);
-    fetch_until(thread, started);
+    if (has_job()) lead_next_job();
   }
+}
+
+void ThreadPool::lead_next_job() {
+  std::unique_lock lock(jobs_mutex_);
+  const std::function<void()> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  lock.unlock();
+  leader_ = 1;
+  job();
+  leader_ = 0;
+  ++ended_;
+  started_.notify();
 }
 
 }  // namespace ringserve

@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <deque>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -14,6 +16,9 @@ namespace ringserve {
 // Each thread starts on its own run of tasks, so that it reads one stream of memory, and then takes
 // from the far end of the others'. A loop ends when its tasks are done, not when every thread has
 // reported, so a worker that has lost its core between loops holds nobody up.
+//
+// One thread leads: it calls for_each, and the others join its loops. That is the owner, or during
+// a posted job the first worker, which leaves the owner free to do other work and to join later.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // counting the caller's
@@ -37,6 +42,13 @@ class ThreadPool {
   // Names the memory that a later loop's tasks will read in order. A thread that is out of tasks
   // fetches the start of its share, so that memory stays busy between loops.
   void expect(Streams memory) { expected_ = memory; }
+
+  // Queues a job for the first worker to lead, and returns its number. Until it has ended, the
+  // owner may only post and help. The job must not throw.
+  uint64_t post(std::function<void()> job);
+  // Joins the posted jobs' loops until this job, or every job, has ended.
+  void help(uint64_t job);
+  void help() { help(posted_); }
 
   // Has each worker zero its dead stack frames, without waiting for it.
   void wipe_stacks();
@@ -63,19 +75,29 @@ class ThreadPool {
 
   struct alignas(2 * kCacheLine) Queue {
     std::atomic<uint64_t> range = 0;  // the first unclaimed task, and above it the end
+    std::atomic<int> start = 0;       // the first task, before any was claimed
+    std::atomic<int> cpu = -1;        // where its thread last worked
     Tasks claim(bool from_front);     // empty if none is left
+    bool is_untouched() const;
   };
 
   void run(int count, const void* context, Call call);
   void drain(int thread);
   template <class Ready>
   void fetch_until(int thread, Ready ready) const;
+  template <class Leave>
+  void follow(int thread, Leave leave);
+  void give_way(int thread);
   void serve(int thread);
+  void lead_next_job();
   void stop();
 
   std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
   Streams expected_{};
+  int leader_ = 0;
+  std::mutex jobs_mutex_;
+  std::deque<std::function<void()>> jobs_;
   Signal started_, finished_;
   // The loop's body is read only by a thread that holds one of its tasks.
   alignas(2 * kCacheLine) const void* context_ = nullptr;
@@ -83,7 +105,7 @@ class ThreadPool {
   // Read at any time, and perhaps from different loops: a prefetch cannot fault.
   std::atomic<uintptr_t> fetch_address_ = 0, fetch_bytes_ = 0;
   std::atomic<int> fetch_streams_ = 0;
-  std::atomic<uint64_t> loops_ = 0, wipes_ = 0;
+  std::atomic<uint64_t> loops_ = 0, wipes_ = 0, posted_ = 0, ended_ = 0;
   std::atomic<bool> stopping_ = false;
   alignas(2 * kCacheLine) std::atomic<int> unfinished_ = 0;
 };

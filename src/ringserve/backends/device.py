@@ -1,4 +1,4 @@
-"""What a backend adds when its steps run on a device with its own memory and its own clock."""
+"""What a backend adds when its steps run beside Python, or on a device with its own memory."""
 
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
@@ -10,17 +10,26 @@ from ringserve.step import StepResult
 MAX_IN_FLIGHT = 2  # steps that are launched and not yet collected
 
 
-@runtime_checkable
-class DeviceBackend(Protocol):
-    def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
-        """Run the largest steps, and return the bytes that they and the weights leave the pool.
-
-        Call it between loading the weights and `allocate_cache`.
-        """
-
+class Launcher(Protocol):
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         """Queue a step, and return the call that waits for it. Collect steps in order.
 
         A token id `~i` stands for the token that readout i of the step before draws. Cache edits
-        join the same queue. The batch is not read after `launch` returns.
+        join the same queue. The batch's token ids and draws are not read after `launch` returns.
+        """
+
+
+@runtime_checkable
+class ThreadedBackend(Launcher, Protocol):
+    @property
+    def overlaps(self) -> bool:
+        """Whether to `launch` the loaded model's steps, and not `run` them. They have no links."""
+
+
+@runtime_checkable
+class DeviceBackend(Launcher, Protocol):
+    def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
+        """Run the largest steps, and return the bytes that they and the weights leave the pool.
+
+        Call it between loading the weights and `allocate_cache`.
         """

@@ -147,7 +147,10 @@ class Loop:
         result = self._runner.collect()
         self.step_began = flight.began
         if self._pacer is not None:
-            self._pacer.observe(flight.slices, time.monotonic() - flight.began)
+            now = time.monotonic()
+            self._pacer.observe(flight.slices, now - flight.began)
+            if flights and self._runner.overlaps:  # the next step has only waited so far
+                flights[0].began = now
         flight.deliver(result)
         return True
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringserve.backends import create_backend, resolve_backend
-from ringserve.backends.device import DeviceBackend
+from ringserve.backends.device import DeviceBackend, Launcher, ThreadedBackend
 from ringserve.backends.protocol import BackendOptions, Batch
 from ringserve.config import CacheLayout, EngineConfig
 from ringserve.execution.memory import memory_limit
@@ -92,7 +92,11 @@ class Worker:
         )
         self.description = backend.description
         self.weight_bytes = backend.weight_bytes
-        self.on_gpu = self.overlaps = self._device is not None
+        self.on_gpu = self._device is not None
+        self._launcher: Launcher | None = self._device
+        if isinstance(backend, ThreadedBackend) and backend.overlaps and peers == Peers():
+            self._launcher = backend
+        self.overlaps = self._launcher is not None
 
     def pool_bytes(self) -> int:
         if self._device is None:
@@ -104,7 +108,7 @@ class Worker:
         self._backend.compile(self._decoder.forward)
 
     def launch(self, edits: Sequence[CacheEdit], batch: Batch | None) -> Callable[[], StepResult]:
-        """Start a step, and return the call that waits for it. A CPU has finished it by then."""
+        """Start a step, and return the call that waits for it."""
         for edit in edits:
             if isinstance(edit, ZeroBlocks):
                 self._backend.zero_blocks(edit.blocks)
@@ -115,8 +119,8 @@ class Worker:
         if (own := self._own_tokens) is not None:
             for row, token_id in enumerate(batch.token_ids):  # the embedding's last row is zeros
                 batch.token_ids[row] = token_id - own.start if token_id in own else len(own)
-        if self._device is not None:
-            return self._device.launch(batch)
+        if self._launcher is not None:
+            return self._launcher.launch(batch)
         result = self._backend.run(batch)
         return lambda: result
 

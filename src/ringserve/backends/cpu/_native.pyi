@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 _Buffer: TypeAlias = Any  # contiguous, with the element type that csrc/step.h gives it
+_Group: TypeAlias = tuple[_Buffer, _Buffer, _Buffer, _Buffer, _Buffer, int]
 
 def supported_kernel_sets() -> list[str]: ...
 def read_bandwidth(kernel_set: str, num_bytes: int, threads: int, /) -> float: ...
@@ -41,7 +42,7 @@ class Executor:
     def run(
         self,
         token_ids: _Buffer,
-        groups: list[tuple[_Buffer, _Buffer, _Buffer, _Buffer, _Buffer, int]],
+        groups: list[_Group],
         readouts: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
         exchange: Callable[[int, int, memoryview | None, memoryview], None],
@@ -52,3 +53,18 @@ class Executor:
     def read_blocks(self, blocks: Sequence[int], /) -> bytes: ...
     def wipe_scratch(self) -> None: ...
     def read_scratch(self, buffer: int | None, /) -> bytes: ...
+
+class Pending:
+    """Launches a step. Any call of the executor waits for the steps that were launched."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        token_ids: _Buffer,
+        groups: list[_Group],
+        readouts: tuple[_Buffer, ...],
+        results: tuple[_Buffer, ...],
+        carried: _Buffer,
+        /,
+    ) -> None: ...
+    def finish(self) -> None: ...

@@ -1,22 +1,19 @@
 """The `Backend` protocol over the native executor."""
 
+import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from ringserve.backends.cpu import _native
 from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
+from ringserve.backends.cpu.native_step import NativeStep
 from ringserve.backends.cpu.plan import Exchange, Matrix, Recorder, Vector
-from ringserve.backends.cpu.readouts import Readouts
 from ringserve.backends.protocol import (
-    CHUNK_COLUMNS,
-    SEGMENT_COLUMNS,
     BackendOptions,
     Batch,
     Fp8Matrix,
-    GroupBatch,
     HostArray,
     HostMatrix,
     Operators,
@@ -25,7 +22,9 @@ from ringserve.config import CacheLayout
 from ringserve.errors import StartupError
 from ringserve.step import StepResult
 
-_PROBE = CHUNK_COLUMNS.index("probe")
+# Python's time is about 3% of a step that reads this much. Beyond it, a newcomer's wait for one
+# more step would cost more than the overlap saves.
+_MOST_OVERLAPPED_BYTES = 1 << 30
 
 
 class CpuBackend:
@@ -52,6 +51,12 @@ class CpuBackend:
         self._layout: CacheLayout | None = None
         self._exchanges: list[Exchange] = []
         self._vocab_size = 0
+        self._threads = threads
+        self._newest: Callable[[], NativeStep | None] = lambda: None  # until it is collected
+
+    @property
+    def overlaps(self) -> bool:
+        return self._threads > 1 and self.weight_bytes <= _MOST_OVERLAPPED_BYTES
 
     def load_vector(self, values: HostArray) -> Vector:
         index = self._executor.add_vector(np.array(values, dtype=np.float32))
@@ -112,23 +117,25 @@ class CpuBackend:
         self._vocab_size = recorder.vocab_size
 
     def run(self, batch: Batch) -> StepResult:
-        readouts = Readouts(batch.readouts, self._vocab_size)
-        bounds = [0, *accumulate(_probed_keys(batch.groups[0]))] if batch.groups else [0]
-        masses = array("f", [0]) * bounds[-1]
-        groups = [
-            (
-                group.slots,
-                group.chunks,
-                group.segments,
-                group.blocks,
-                np.ascontiguousarray(group.rope, dtype=np.float32),
-                group.rope.shape[1],
-            )
-            for group in batch.groups
-        ]
-        results = (*readouts.results, masses)
-        self._executor.run(batch.token_ids, groups, readouts.inputs, results, self._exchange)
-        return StepResult(readouts.answers(), [masses[a:b] for a, b in pairwise(bounds)])
+        step = NativeStep(batch, self._vocab_size)
+        self._executor.run(batch.token_ids, *step.arrays, self._exchange)
+        return step.result()
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        step, token_ids = NativeStep(batch, self._vocab_size), batch.token_ids[:]
+        before = self._newest()
+        carried = b"" if before is None else before.readouts.carry(token_ids)
+        pending = _native.Pending(self._executor, token_ids, *step.arrays, carried)
+        self._newest = weakref.ref(step)
+
+        def finish() -> StepResult:
+            try:
+                pending.finish()
+            finally:
+                token_ids[:] = array("i", [0]) * len(token_ids)
+            return step.result()
+
+        return finish
 
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         self._executor.zero_blocks(blocks)
@@ -172,17 +179,3 @@ class CpuBackend:
             name, values = part.dtype.name, part
         source = np.ascontiguousarray(values).view(np.uint8)  # bfloat16 exports no buffer itself
         self._executor.fill_matrix(matrix.index, first_output, up, name, source, scales)
-
-
-def _probed_keys(group: GroupBatch) -> list[int]:
-    """How many keys each probing chunk reports."""
-    width = len(CHUNK_COLUMNS)
-    if not any(group.chunks[_PROBE::width]):
-        return []
-    chunks = np.frombuffer(group.chunks, [(name, np.int64) for name in CHUNK_COLUMNS])
-    segments = np.frombuffer(group.segments, [(name, np.int64) for name in SEGMENT_COLUMNS])
-    keys = np.maximum(segments["end"] - segments["start"], 0)
-    return [
-        int(keys[chunk["first_segment"] :][: chunk["num_segments"]].sum())
-        for chunk in chunks[chunks["probe"] != 0]
-    ]

@@ -57,6 +57,13 @@ class Readouts:
         self._ranks = array("i", [0]) * len(readouts)
         self.results = (self._ids, self._logprobs, self._ranks)
 
+    def carry(self, token_ids: "array[int]") -> "array[int]":
+        """Point each id `~i` of the next step at readout i's place in the array returned."""
+        for row, token_id in enumerate(token_ids):
+            if token_id < 0:
+                token_ids[row] = ~self._places[~token_id][0]
+        return self._ids
+
     def answers(self) -> list[ScoredToken]:
         tokens = []
         for (first, num_top), rank in zip(self._places, self._ranks, strict=True):
