@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,18 +21,20 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.timed_server import REPLAYS
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.client import connect_async
 from ringserve.execution.runner import Runner
 from ringserve.measure.speed import RingSubject
 from ringserve.measure.workload import Sizes, Workload, percentile
 from tests.support.checkpoints import SMOL
-from tests.support.server import Server, launch, serve
+from tests.support.server import Server, launch, serve, wait_until
 
 INT8 = ["--quantization", "int8", "--kv-cache-dtype", "int8"]
 DEPTH = Sizes.depth
 CONTEXT = Workload(Sizes(), vocab_size=32000).ids(DEPTH, "context")
 POOL_BYTES = 256 << 20
+SHORT_RUN = 30  # tokens; the sides of a comparison take turns this often, since a host drifts
 
 
 async def stream_of(server: Server, length: int) -> RingSubject:
@@ -45,36 +48,55 @@ async def milliseconds(subject: RingSubject, tokens: int) -> list[float]:
 
 
 async def wrap(model: str, flags: list[str]) -> None:
-    """Eviction starts at the ring's depth, and slots are used again once its slack is spent too."""
-    before, slack = 100, 256 + 16
+    """Eviction starts at the ring's depth, and slots are used again once its slack is spent too.
+
+    A spike of ours would come at the same token in every stream, and a stall of the host's would
+    not. So each token counts with its least time in several streams, relative to its neighbours.
+    """
+    before, slack, reach = 50, 256 + 16, 20
+    runs = []
     with serve(*flags, model=model) as server:
-        subject = await stream_of(server, DEPTH - before)
-        times = await milliseconds(subject, 1000)
-        await subject.close()
+        for _ in range(5):
+            subject = await stream_of(server, DEPTH - before)
+            runs.append(await milliseconds(subject, 2 * before + slack))
+            await subject.close()
+    times = [each for run in runs for each in run]
     median, p99 = statistics.median(times), percentile(times, 0.99)
-    print(f"1,000 tokens across the wrap: median {median:.2f} ms, 99th percentile {p99:.2f} ms")
+    print(
+        f"{len(times):,} tokens near a wrap: median {median:.2f} ms, 99th percentile {p99:.2f} ms"
+    )
     for event, index in (("the first eviction", before), ("the first reused slot", before + slack)):
-        print(
-            f"  slowest within 20 tokens of {event}: {max(times[index - 20 : index + 20]):.2f} ms"
-        )
+        near = [run[index - reach : index + reach] for run in runs]
+        relative = ([each / statistics.median(run) for each in run] for run in near)
+        spike = max(map(min, zip(*relative, strict=True)))
+        print(f"  slowest within {reach} tokens of {event}: {spike:.2f} times their median")
 
 
 async def share(model: str, flags: list[str]) -> None:
-    """The pause between two calls of the kernels, and the time of the sockets' thread."""
-    tokens = 500
+    """A token at the client, in turn with the same step on the server's kernels alone."""
     command = [sys.executable, "-m", "benchmarks.timed_server", "serve", model, "--port", 0, *flags]
+    rounds = []
     with launch(command) as server:
         subject = await stream_of(server, DEPTH)
         schedstat = Path(f"/proc/{server.pid}/task/{server.pid}/schedstat")
-        start = int(schedstat.read_text().split()[0])
-        median = statistics.median(await milliseconds(subject, tokens))
-        sockets = (int(schedstat.read_text().split()[0]) - start) / 1e6 / tokens
+
+        def reports() -> list[tuple[str, str]]:
+            return re.findall(r"^between steps (\S+) kernels (\S+)\n", server.log(), re.MULTILINE)
+
+        while len(rounds) < 60:
+            start = int(schedstat.read_text().split()[0])
+            token = statistics.median(await milliseconds(subject, SHORT_RUN))
+            sockets = (int(schedstat.read_text().split()[0]) - start) / 1e6 / (SHORT_RUN + 1)
+            server.process.send_signal(signal.SIGUSR2)
+            time.sleep((REPLAYS + 2) * token / 1e3)  # polling would disturb it
+            engine, kernels = map(float, wait_until(lambda: reports()[len(rounds) :])[0])
+            rounds.append((token, token - kernels, engine, sockets))
         await subject.close()
-        server.process.terminate()
-        server.process.wait()
-        between = float(re.findall(r"^between calls (\S+)$", server.log(), re.MULTILINE)[0])
-    print(f"Of a token's {median:.2f} ms, Python has at most {between + sockets:.3f} ms:")
-    print(f"  {between:.3f} between calls of the kernels, {sockets:.3f} on the sockets' thread")
+    token, added, engine, sockets = map(statistics.median, zip(*rounds, strict=True))
+    low, _, high = statistics.quantiles(each[1] for each in rounds)
+    print(f"Of a token's {token:.2f} ms, Python, the server and this client add {added:.2f} ms")
+    print(f"  to the kernels alone (quartiles {low:.2f} and {high:.2f}). Processor time:")
+    print(f"  {engine:.2f} ms on the engine's thread and {sockets:.2f} ms on the sockets'")
 
 
 async def start(model: str, flags: list[str]) -> None:
@@ -112,12 +134,12 @@ async def neighbour(model: str, flags: list[str]) -> None:
     quiet, busy = [], []
     with serve(*flags, model=model) as server:
         subject = await stream_of(server, DEPTH)
-        for _ in range(3):
-            quiet += await milliseconds(subject, 100)
+        for _ in range(20):
+            quiet += await milliseconds(subject, SHORT_RUN)
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
                 try:
                     os.sched_setaffinity(spinner.pid, [max(os.sched_getaffinity(0))])
-                    busy += await milliseconds(subject, 100)
+                    busy += await milliseconds(subject, SHORT_RUN)
                 finally:
                     spinner.kill()
         await subject.close()

@@ -1,5 +1,6 @@
 """Drafts, pipelines and overlapped steps change when work is done, and never what comes of it."""
 
+import dataclasses
 import random
 import threading
 from array import array
@@ -57,11 +58,28 @@ class LateRunner:
         self.drawn = [max(0, token.token_id) for token in self.results[-1].tokens]
 
 
+class CountingRunner(Runner):
+    """The cpu backend's own queue, on two threads."""
+
+    most_in_flight = carried = 0
+
+    def __init__(self, config):
+        super().__init__(dataclasses.replace(config, threads=2))
+        self.steps = self._in_flight
+        assert self.overlaps
+
+    def submit(self, step):
+        self.carried += sum(chunk.token_ids[0] < 0 for chunk in step.chunks)
+        super().submit(step)
+        self.most_in_flight = max(self.most_in_flight, len(self.steps))
+
+
 MODES = {
     "drafts": (1, False, NGRAM),
     "pipeline": (3, False, None),
     "pipeline with drafts": (2, False, NGRAM),
     "overlap": (1, True, None),
+    "queue": (1, True, None),
 }
 
 
@@ -71,8 +89,11 @@ def flags(request, monkeypatch):
     depth, overlaps, speculation = MODES[request.param]
 
     def create(config):
-        runner = Runner(config)
-        return LateRunner(runner, depth, overlaps) if config.seed == 1 else runner
+        if config.seed != 1:
+            return Runner(config)
+        if request.param == "queue":
+            return CountingRunner(config)
+        return LateRunner(Runner(config), depth, overlaps)
 
     monkeypatch.setattr(engine_module, "Runner", create)
     return {"seed": 1, "speculative_config": speculation}

@@ -1,3 +1,5 @@
+import gc
+import os
 from array import array
 
 import pytest
@@ -6,6 +8,7 @@ from ringserve.config import EngineConfig
 from ringserve.execution.runner import Runner
 from ringserve.step import Chunk, CopySlots, Draw, Readout, Segment, Step, StepResult, ZeroBlocks
 from tests.support.naive import load_reference
+from tests.support.server import wait_until
 
 TOKENS = [40, 41, 300, 7, 99, 123]
 
@@ -16,7 +19,7 @@ def backend(request):
 
 
 def start(model, backend, **flags):
-    runner = Runner(EngineConfig(model=str(model), backend=backend, threads=1, **flags))
+    runner = Runner(EngineConfig(model=str(model), backend=backend, **{"threads": 1} | flags))
     runner.allocate(4)
     return runner
 
@@ -64,3 +67,50 @@ def test_scores_and_probes_are_those_of_transformers(tiny_model, backend):
 
 def test_readouts_fit_the_token_budget(tiny_model):
     assert start(tiny_model, "cpu", max_num_batched_tokens=20).max_readouts == 20
+
+
+def test_queued_steps_carry_their_tokens_past_scores_and_a_wipe(tiny_model):
+    plain, queued = start(tiny_model, "cpu"), start(tiny_model, "cpu", threads=2)
+    assert queued.overlaps and not plain.overlaps
+    readouts = [Readout(2, target=5, logprobs=3), Readout(5, Draw(), logprobs=1)]
+    first = Step([], [chunk(TOKENS, 0, 1)], readouts)
+
+    def second(token_id):
+        return Step([], [chunk([token_id], 6, 1)], [Readout(0, Draw(), logprobs=2)])
+
+    expected = [plain.execute(first)]
+    expected.append(plain.execute(second(expected[0].tokens[1].token_id)))
+    queued.submit(first)
+    queued.wipe_scratch()
+    queued.submit(second(~1))
+    assert queued.read_blocks([1]) == plain.read_blocks([1])
+    assert [queued.collect(), queued.collect()] == expected
+
+
+@pytest.mark.parametrize("token_id", [~0, 1 << 30])
+def test_a_queued_step_fails_alone(tiny_model, token_id):
+    runner = start(tiny_model, "cpu", threads=2)
+    good = Step([], [chunk(TOKENS, 0, 1)], [Readout(5, Draw(), logprobs=1)])
+    expected = runner.execute(good)
+    runner.submit(Step([], [chunk([token_id], 0, 2)]))
+    runner.submit(good)
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        runner.collect()
+    assert runner.collect() == expected
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="lists threads through /proc")
+def test_a_runner_dropped_with_steps_queued_ends_its_thread(tiny_model):
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    start(tiny_model, "cpu")  # libraries start their own threads here
+    before = threads()
+    runner = start(tiny_model, "cpu", threads=2)
+    workers = threads() - before
+    for _ in range(2):
+        runner.submit(Step([], [chunk(TOKENS, 0, 1)], [Readout(5, Draw())]))
+    del runner
+    gc.collect()
+    assert workers
+    wait_until(lambda: not workers & threads(), timeout=10)

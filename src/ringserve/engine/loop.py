@@ -165,6 +165,10 @@ class Loop:
             if sequence in self.tasks:
                 task.fail(self.stopped)
             self.release(sequence)
+        while self._flights and self._runner.overlaps:  # a step holds its tokens until collected
+            self._flights.popleft()
+            with contextlib.suppress(Exception):
+                self._runner.collect()
         self._flights.clear()
         pool = self.scheduler.pool
         if pool.prefixes is not None:

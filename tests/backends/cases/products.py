@@ -89,6 +89,17 @@ class ProductCases:
             )
             assert_within(actual, expected, product.bound())
 
+    def test_the_largest_bytes_do_not_saturate_a_sum(self, subject):
+        for rng in subject.generators():
+            product = Product(rng, subject, "int8")
+            product.x = np.sign(product.x) * pick(rng, 1, np.sign(product.x), -np.sign(product.x))
+            product.parts = [np.ones_like(part) * pick(rng, 1, -1) for part in product.parts]
+            actual, expected = map(
+                product.run, subject.beside_reference(product.build, **product.options)
+            )
+            # Equal inputs are all rounded one way, so their errors add up in full.
+            assert_within(actual, expected, 4 * ROUNDING["int8"] * product.inputs)
+
     @pytest.mark.parametrize("weights", WEIGHT_FORMATS)
     def test_a_product_feeds_the_next(self, subject, weights):
         """A backend may hand the first result over in a form of its own."""
