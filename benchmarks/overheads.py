@@ -73,30 +73,43 @@ async def wrap(model: str, flags: list[str]) -> None:
 
 
 async def share(model: str, flags: list[str]) -> None:
-    """A token at the client, in turn with the same step on the server's kernels alone."""
+    """A token through the server, in turn with the same step on the server's kernels alone.
+
+    The client reads its tokens late, so that its own Python takes no core from the server.
+    """
     command = [sys.executable, "-m", "benchmarks.timed_server", "serve", model, "--port", 0, *flags]
     rounds = []
     with launch(command) as server:
-        subject = await stream_of(server, DEPTH)
+        stream = await connect_async(server.url, format="raw")
+        await stream.append(token_ids=CONTEXT)
         schedstat = Path(f"/proc/{server.pid}/task/{server.pid}/schedstat")
 
-        def reports() -> list[tuple[str, str]]:
-            return re.findall(r"^between steps (\S+) kernels (\S+)\n", server.log(), re.MULTILINE)
+        def reports() -> list[str]:
+            return re.findall(r"^timed (.*)\n", server.log(), re.MULTILINE)
 
-        while len(rounds) < 60:
+        token = 0.0
+        while len(rounds) <= 80:
+            tokens = await stream.start_generate(
+                max_tokens=SHORT_RUN + 1, temperature=0, ignore_eos=True
+            )
+            await anext(tokens)
             start = int(schedstat.read_text().split()[0])
-            token = statistics.median(await milliseconds(subject, SHORT_RUN))
-            sockets = (int(schedstat.read_text().split()[0]) - start) / 1e6 / (SHORT_RUN + 1)
+            time.sleep(SHORT_RUN * token / 1e3)
+            async for _ in tokens:
+                pass
+            sockets = (int(schedstat.read_text().split()[0]) - start) / 1e6 / SHORT_RUN
             server.process.send_signal(signal.SIGUSR2)
-            time.sleep((REPLAYS + 2) * token / 1e3)  # polling would disturb it
-            engine, kernels = map(float, wait_until(lambda: reports()[len(rounds) :])[0])
+            time.sleep(REPLAYS * token / 1e3)  # polling would disturb it
+            report = wait_until(lambda: reports()[len(rounds) :])[0]
+            token, engine, kernels = map(float, report.split())
             rounds.append((token, token - kernels, engine, sockets))
-        await subject.close()
+        await stream.close()
+    del rounds[0]  # it only told the client how long to wait
     token, added, engine, sockets = map(statistics.median, zip(*rounds, strict=True))
     low, _, high = statistics.quantiles(each[1] for each in rounds)
-    print(f"Of a token's {token:.2f} ms, Python, the server and this client add {added:.2f} ms")
-    print(f"  to the kernels alone (quartiles {low:.2f} and {high:.2f}). Processor time:")
-    print(f"  {engine:.2f} ms on the engine's thread and {sockets:.2f} ms on the sockets'")
+    print(f"Of a token's {token:.2f} ms, Python and the server add {added:.2f} ms to the kernels")
+    print(f"  (quartiles {low:.2f} and {high:.2f}). Their processor time is {engine:.2f} ms on the")
+    print(f"  engine's thread and {sockets:.2f} ms on the sockets'")
 
 
 async def start(model: str, flags: list[str]) -> None:

@@ -1,14 +1,15 @@
 """The `ringserve` command, with a stopwatch on its kernels.
 
-On SIGUSR2 it prints the engine thread's processor time between steps, then runs its latest step
-again and again with no Python to speak of, and prints that time too. This overwrites a cached
-token, so the server's answers are worth nothing.
+On SIGUSR2 it prints three medians in milliseconds: from one step's end to the next, the engine
+thread's processor time between steps, and the latest step run again and again by the kernels
+alone. That overwrites a cached token, so the server's answers are worth nothing.
 """
 
 import signal
 import statistics
 import sys
 import time
+from itertools import pairwise
 from typing import Any
 
 from ringserve.backends.cpu import _native
@@ -17,6 +18,7 @@ from ringserve.cli.main import main
 REPLAYS = 12
 
 pauses: list[float] = []
+ends: list[float] = []
 returned = 0.0
 latest: tuple[Any, ...] = ()
 run, Pending = _native.Executor.run, _native.Pending
@@ -27,6 +29,7 @@ def timed(kernels: Any, *arguments: Any) -> None:
     pauses.append(time.thread_time() - returned)
     kernels(*arguments)
     returned = time.thread_time()
+    ends.append(time.perf_counter())
 
 
 def timed_run(*arguments: Any) -> None:
@@ -48,11 +51,13 @@ def report(*_: object) -> None:
     seconds = []
     for _ in range(REPLAYS):
         start = time.perf_counter()
-        run(*latest, None)
+        run(*latest, print)  # the step has no links, so nothing is called
         seconds.append(time.perf_counter() - start)
-    between, alone = 1e3 * statistics.median(pauses), 1e3 * statistics.median(seconds)
-    print(f"between steps {between} kernels {alone}", file=sys.stderr, flush=True)
+    periods = [later - earlier for earlier, later in pairwise(ends)]
+    medians = [1e3 * statistics.median(each) for each in (periods, pauses, seconds)]
+    print(f"timed {' '.join(map(str, medians))}", file=sys.stderr, flush=True)
     pauses.clear()
+    ends.clear()
 
 
 if __name__ == "__main__":

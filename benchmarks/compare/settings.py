@@ -57,8 +57,10 @@ CACHES = {
     OPENVINO: {
         "paged u8 cache": "KV_CACHE_PRECISION=u8",
         "paged bf16 cache": "KV_CACHE_PRECISION=bf16",
+        "paged f16 cache": "KV_CACHE_PRECISION=f16",
         "stateful u8 cache": "KV_CACHE_PRECISION=u8 ATTENTION_BACKEND=SDPA",
         "stateful bf16 cache": "KV_CACHE_PRECISION=bf16 ATTENTION_BACKEND=SDPA",
+        "stateful f16 cache": "KV_CACHE_PRECISION=f16 ATTENTION_BACKEND=SDPA",
     },
 }
 ALL = [
