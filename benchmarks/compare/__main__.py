@@ -8,7 +8,6 @@ Peers are not built here. docs/performance.md says what each flag must point at.
 import argparse
 import asyncio
 import math
-import os
 import re
 import statistics
 import time
@@ -22,7 +21,7 @@ from benchmarks.compare.llama import llama_perplexity, start_llama
 from benchmarks.compare.openvino_peer import start_openvino
 from benchmarks.compare.ours import start_ringserve
 from benchmarks.compare.settings import ALL, IK, LLAMA, OPENVINO, OURS, Setting, best_settings
-from ringserve.backends.cpu.machine import ISA_VARIABLE, choose_kernel_set, default_threads
+from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
 from ringserve.cli.bench import add_work_flags, work_sizes
 from ringserve.cli.perplexity import first_tokens, read_text
 from ringserve.config import EngineConfig
@@ -55,7 +54,7 @@ class Comparison:
         if pattern := self._args.settings:
             chosen = [setting for setting in ALL if re.search(pattern, str(setting))]
         else:
-            chosen = best_settings(work, avx2=os.environ.get(ISA_VARIABLE) == "avx2")
+            chosen = best_settings(work, avx2=choose_kernel_set() == "avx2")
         return [each for each in chosen if each.engine == OURS or self._binaries[each.engine]]
 
     async def time(self, work: Work, stack: AsyncExitStack) -> None:

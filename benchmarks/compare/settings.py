@@ -39,9 +39,9 @@ WEIGHTS = {
     OPENVINO: {
         "int8": "openvino-int8",
         "int8 in groups of 64": "openvino-int8 DYNAMIC_QUANTIZATION_GROUP_SIZE=64",
-        "int8 on bf16 activations": "openvino-int8 DYNAMIC_QUANTIZATION_GROUP_SIZE=0",
+        "int8 on float activations": "openvino-int8 DYNAMIC_QUANTIZATION_GROUP_SIZE=0",
         "int8 with f32 arithmetic": "openvino-int8 INFERENCE_PRECISION_HINT=f32",
-        "bf16": "openvino-fp16",  # which it converts as it loads
+        "16 bits": "openvino-fp16",  # computed in bf16 where the CPU has it
     },
 }
 _GGML_CACHES = {
@@ -78,8 +78,8 @@ _IK_8 = Setting(IK, "Q8_0 repacked", "Q8_0 cache with flash attention")
 _IK_MIXED = Setting(IK, "Q8_0 repacked", "f16 cache with flash attention")
 _IK_16 = Setting(IK, "bf16 repacked", "bf16 cache with flash attention")
 _OPENVINO_8 = Setting(OPENVINO, "int8 in groups of 64", "paged bf16 cache")
-_OPENVINO_MIXED = Setting(OPENVINO, "bf16", "paged u8 cache")
-_OPENVINO_16 = Setting(OPENVINO, "bf16", "paged bf16 cache")
+_OPENVINO_MIXED = Setting(OPENVINO, "16 bits", "paged u8 cache")
+_OPENVINO_16 = Setting(OPENVINO, "16 bits", "paged bf16 cache")
 _PREFILL = [_LLAMA_16, _IK_8, _IK_MIXED, _IK_16, _OPENVINO_8, _OPENVINO_16]
 _BEST: dict[Work, list[Setting]] = {
     "decode": [_LLAMA_DECODE, _IK_8, _IK_MIXED, _IK_16, _OPENVINO_MIXED, _OPENVINO_16],
@@ -88,9 +88,18 @@ _BEST: dict[Work, list[Setting]] = {
     "batch": [_LLAMA_16, _IK_8, _IK_16, _OPENVINO_8, _OPENVINO_MIXED],
 }
 # AVX2 has no bf16 arithmetic.
-_AVX2_PREFILL = [Setting(LLAMA, each, "f16 cache with flash attention") for each in ("Q8_0", "f16")]
+_AVX2_IK_16 = Setting(IK, "f16", "f16 cache with flash attention")
+_AVX2_OPENVINO_8 = Setting(OPENVINO, "int8 on float activations", "paged f16 cache")
+_AVX2_OPENVINO_16 = Setting(OPENVINO, "16 bits", "paged f16 cache")
+_AVX2_PREFILL = [
+    *(Setting(LLAMA, each, "f16 cache with flash attention") for each in ("Q8_0", "f16")),
+    *(_IK_8, _AVX2_IK_16, _AVX2_OPENVINO_8, _OPENVINO_MIXED, _AVX2_OPENVINO_16),
+]
 _BEST_AVX2: dict[Work, list[Setting]] = {
-    "decode": [_LLAMA_DECODE, *_AVX2_PREFILL],
+    "decode": [
+        *(_LLAMA_DECODE, _IK_8, Setting(IK, "Q8_0 repacked", "f16 cache")),
+        *(Setting(OPENVINO, "int8", "paged f16 cache"), _AVX2_OPENVINO_16),
+    ],
     "append": _AVX2_PREFILL,
     "prefill": _AVX2_PREFILL,
     "batch": _AVX2_PREFILL,

@@ -140,7 +140,7 @@ class Attender {
     soften(rows, tiles, factors, partials, stride);
     with_variant(rows, fetches, [&]<int Rows, bool Fetch>() {
       if constexpr (kNarrow) {
-        weigh_narrow<Rows>(cache, tiles, partials);
+        weigh_narrow<Rows, Fetch>(cache, tiles, partials);
       } else {
         weigh<Rows, Fetch>(layer, tiles, partials);
       }
@@ -151,8 +151,8 @@ class Attender {
   template <class Body>
   RINGSERVE_INLINE static void with_variant(int rows, bool fetches, Body body) {
     if (!fetches) return body.template operator()<kAttentionRows, false>();
-    with_constant<kAttentionRows>(
-        rows, [&]<int Rows>() { body.template operator()<Rows, !kFetchesSpans>(); });
+    with_constant<kAttentionRows>(rows,
+                                  [&]<int Rows>() { body.template operator()<Rows, true>(); });
   }
 
   // scores_ = queries . keys, still without the queries' scales.
@@ -296,7 +296,7 @@ class Attender {
       Words most{};
       [[maybe_unused]] Words most_added{};
       [[maybe_unused]] Floats last{};
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int i = 0; i < kTileKeys; i += kLanes) {
         const Floats score = fma(load(scores + tile + i), splat(factor), splat(-peak));
         const Floats weight = exp2<F::kCoarse>(score);
@@ -370,17 +370,19 @@ class Attender {
   }
 
   // The same in two thirds of the instructions, which is what bounds a CPU that has narrow sums.
-  template <int Rows>
+  template <int Rows, bool Fetch>
   [[gnu::noinline]] void weigh_narrow(const CacheView& cache, KeyRange tiles, float* partials) {
     constexpr int kRuns = kTileKeys / kMinBlockSize;
     const size_t head_size = cache.head_size;
     const int stride = partial_stride(cache.head_size);
-    const int mask = cache.block_size - 1;
+    const int mask = cache.block_size - 1, lead = itinerary_.value_lead();
     for (int first = tiles.first; first < tiles.end; first += kTileKeys) {
-      Part runs[kRuns];
+      Part runs[kRuns], ahead[kRuns];
       for (int run = 0; run < kRuns; ++run) {
         const int key = first + run * kMinBlockSize;
-        runs[run] = *itinerary_.values(key) + (key & mask) * head_size;
+        const Part* part = itinerary_.values(key);
+        runs[run] = part[0] + (key & mask) * head_size;
+        if (Fetch) ahead[run] = part[lead] + (key & mask) * head_size;
       }
       for (size_t d = 0; d < head_size; d += kAttentionVectors * kLanes) {
         itinerary_.fetch_share();
@@ -393,6 +395,7 @@ class Attender {
             const int run = key / kMinBlockSize + i / kMinBlockSize;
             const size_t offset = i % kMinBlockSize * head_size + d * F::kPack;
             const auto* values = reinterpret_cast<const Stored*>(runs[run] + offset);
+            if (Fetch) prefetch(ahead[run] + offset);
             accumulate<typename F::Values>(
                 narrow, [values](int v) { return values + v * kVector; },
                 weights_[0] + first + key + i, kSpanKeys);

@@ -9,9 +9,9 @@ namespace ringserve::RINGSERVE_ISA {
 // The parts of one span and KV head, keys before values, and then those of the span that this
 // thread most likely reads next. A product that reads part p fetches part p + lead.
 //
-// With `WholeSpans` the next span's keys and values are fetched instead, side by side and a share
-// at a time. That pays only where two streams are read faster than one: a span overflows the
-// first-level cache, whose misses then queue behind memory's.
+// With `WholeSpans` the next span's keys and values are fetched too, side by side and a share at a
+// time, and a short lead only brings them up from the second-level cache. That pays where two
+// streams are read faster than one; elsewhere the first-level cache's misses queue behind memory's.
 template <bool WholeSpans>
 class Itinerary {
  public:
@@ -30,7 +30,7 @@ class Itinerary {
     while (next < parts_ + 2 * (count_ + most)) *next++ = parts_[count_];
 
     part_bytes_ = int(layer.cache.part_bytes);
-    lead_ = min(divide_up(kFetchDistance * 3 / 4, part_bytes_), most);
+    lead_ = min(WholeSpans ? 1 : divide_up(kFetchDistance * 3 / 4, part_bytes_), most);
     softmax_parts_ = min(kFetchDistance / 2 / part_bytes_, most);
   }
 
@@ -59,7 +59,7 @@ class Itinerary {
 
   // The first rows have brought the span into the cache, so the last ones fetch the next span.
   void revisit(bool last) {
-    lead_ = last ? 2 * count_ : 0;
+    lead_ = !last ? 0 : WholeSpans ? 1 : 2 * count_;
     softmax_parts_ = 0;
   }
 
@@ -75,7 +75,7 @@ class Itinerary {
 
   // Or memory would stand still between the two products.
   RINGSERVE_INLINE void fetch_in_softmax(int row, int rows) const {
-    for (int p = row; !WholeSpans && p < softmax_parts_; p += rows) fetch(count_ + lead_ + p);
+    for (int p = row; p < softmax_parts_; p += rows) fetch(count_ + lead_ + p);
   }
 
  private:
