@@ -12,7 +12,7 @@ from ringserve.server.console import console_routes
 from ringserve.server.errors import add_error_handlers
 from ringserve.server.middleware import KeyCheck, KeyLimit, RequestIds, SiteCheck, Wiped
 from ringserve.server.missing_routes import missing_routes
-from ringserve.server.openapi import complete_document
+from ringserve.server.openapi import DocumentedApp
 from ringserve.server.routes import model_routes, status_routes
 from ringserve.server.service import Service
 from ringserve.server.streams import stream_routes
@@ -20,7 +20,7 @@ from ringserve.server.streams import stream_routes
 
 def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
     settings = service.settings
-    app: FastAPI = FastAPI(
+    app: FastAPI = DocumentedApp(
         title="ringserve",
         version=__version__,
         root_path=settings.root_path,
@@ -54,5 +54,4 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
     app.include_router(stream_routes(sessions, access, service.wiper))
     app.include_router(console_routes(service, access))
     app.include_router(missing_routes())
-    complete_document(app.openapi())
     return app

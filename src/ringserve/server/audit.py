@@ -22,7 +22,8 @@ class Audited:
         self._app = app
         self._service = service
         self._access = access
-        self._routes = {route: compile_path(route)[0] for route in routes()}
+        named = () if service.audit_log is None else routes()
+        self._routes = {route: compile_path(route)[0] for route in named}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         log = self._service.audit_log

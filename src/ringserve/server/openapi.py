@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -27,6 +28,18 @@ def takes(schema: type[BaseModel], *, streams: bool = False) -> dict[str, Any]:
     if streams:
         extra["responses"] = {"200": {"content": {"text/event-stream": {}}}}
     return extra
+
+
+class DocumentedApp(FastAPI):
+    """Writes its document when that is first wanted, which start-up need not wait for."""
+
+    _document: dict[str, Any] | None = None
+
+    def openapi(self) -> dict[str, Any]:
+        if self._document is None:
+            self._document = super().openapi()
+            complete_document(self._document)
+        return self._document
 
 
 def complete_document(document: dict[str, Any]) -> None:

@@ -25,6 +25,8 @@ class StopScanner:
         """The text that is now safe to send. After a match there is no more."""
         if self.matched is not None:
             return ""
+        if not self._stops:
+            return text
         text = self._held + text
         matches = [
             (start + len(stop), start, stop)
