@@ -16,7 +16,7 @@ from ringserve.client import Stream, connect
 from tests.support.server import serve
 
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 8})
-ROUNDS, TOKENS = 5, 96
+ROUNDS, TOKENS = 10, 96
 
 
 def workloads(book: str) -> dict[str, tuple[str, dict[str, Any]]]:

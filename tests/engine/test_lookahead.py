@@ -80,7 +80,24 @@ MODES = {
     "pipeline with drafts": (2, False, NGRAM),
     "overlap": (1, True, None),
     "queue": (1, True, None),
+    "queue with drafts": (1, True, NGRAM),
 }
+
+
+def take_turns(monkeypatch):
+    """All sequences go from drafts to running ahead, then do that with drafts at hand."""
+    steps, submit_step, draft = [], CountingRunner.submit, Drafter.draft
+
+    def phase():
+        return len(steps) // 3 % 3
+
+    def counted(runner, step):
+        steps.append(None)
+        submit_step(runner, step)
+
+    monkeypatch.setattr(CountingRunner, "submit", counted)
+    monkeypatch.setattr(Drafter, "pays", property(lambda _: phase() == 0))
+    monkeypatch.setattr(Drafter, "draft", lambda self, most: draft(self, most * (phase() != 1)))
 
 
 @pytest.fixture(params=MODES)
@@ -91,11 +108,13 @@ def flags(request, monkeypatch):
     def create(config):
         if config.seed != 1:
             return Runner(config)
-        if request.param == "queue":
+        if request.param.startswith("queue"):
             return CountingRunner(config)
         return LateRunner(Runner(config), depth, overlaps)
 
     monkeypatch.setattr(engine_module, "Runner", create)
+    if overlaps and speculation:
+        take_turns(monkeypatch)
     return {"seed": 1, "speculative_config": speculation}
 
 
@@ -234,3 +253,11 @@ def test_nothing_is_drafted_where_guesses_have_been_wrong():
 def test_a_bad_speculative_config_is_refused_by_name(tiny_model, config, message):
     with pytest.raises(StartupError, match=message), running(tiny_model, speculative_config=config):
         pass
+
+
+def test_drafts_give_way_to_running_ahead_only_while_they_gain_nothing():
+    rng = random.Random(0)
+    noise, cycle = [rng.randrange(20) for _ in range(200)], [1, 2, 3] * 10
+    assert drafter([], []).pays
+    assert not drafter([], cycle + noise).pays
+    assert drafter([], noise + cycle).pays

@@ -60,7 +60,7 @@ class Continuation:
         return (
             self.count + 1 < self._max_tokens
             and self._grammar is None
-            and self._drafter is None
+            and not (self._drafter and self._drafter.pays)
             and not self._draws.depend_on_output
         )
 

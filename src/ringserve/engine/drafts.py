@@ -15,6 +15,10 @@ DEFAULT_LOOKUP = (2, 4)
 WORTHWHILE = 0.35  # the chance of being right at which a guessed token pays for its arithmetic
 FIRST_RATE = 0.5
 RATE_WEIGHT = 0.125
+# A draft needs the token before it, so its step cannot be queued early. That is worth about this
+# share of the tokens.
+LEAST_GAIN = 0.12
+GAIN_WEIGHT = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,19 @@ class Drafter:
         self._hit_rates = [FIRST_RATE] * (speculation.prompt_lookup_max + 1)  # by match length
         self._match = 0  # the length of the longest suffix that stands earlier too, or 0
         self._source = 0  # where the text went on after it, the last time
+        self._gain = 2 * LEAST_GAIN  # the share of recent tokens that drafts would have had right
+
+    @property
+    def pays(self) -> bool:
+        return self._gain >= LEAST_GAIN
 
     def accept(self, token_id: int) -> None:
-        token = chr(token_id)
+        token, gained = chr(token_id), False
         if self._match:
             hit = self._history[self._source] == token
+            gained = hit and self._hit_rates[self._match] >= WORTHWHILE
             self._hit_rates[self._match] += RATE_WEIGHT * (hit - self._hit_rates[self._match])
+        self._gain += GAIN_WEIGHT * (gained - self._gain)
         history = self._history = self._history[1 - HISTORY :] + token
         self._match, end = 0, len(history) - 1
         longest = min(self._speculation.prompt_lookup_max, end)

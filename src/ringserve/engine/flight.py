@@ -82,6 +82,8 @@ class Flight:
                 continue
             if not piece.samples or share.failure or sampler is None or not sampler.can_be_carried:
                 return None
+            if piece.draft:  # which of its draws is the last is not known yet
+                return None
             places[piece.sequence] = share.drawn
         return places
 

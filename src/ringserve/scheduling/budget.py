@@ -78,7 +78,7 @@ class Budget:
     def _add_drafts(self, slices: list[Slice], room: int) -> None:
         for piece in slices:
             sequence = piece.sequence
-            if room > 0 and sequence.draft and piece.samples:
+            if room > 0 and sequence.draft and piece.samples and not piece.carried:
                 end = min(piece.end + room, self._horizon(sequence))
                 if isinstance(sequence.memory, Ring):
                     end = min(end, sequence.memory.draft_limit(piece.start, piece.end))
