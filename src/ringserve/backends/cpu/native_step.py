@@ -31,8 +31,8 @@ class NativeStep:
         self.arrays = (groups, self.readouts.inputs, (*self.readouts.results, self._masses))
 
     def result(self) -> StepResult:
-        masses = [self._masses[start:end] for start, end in pairwise(self._bounds)]
-        return StepResult(self.readouts.answers(), masses)
+        runs = pairwise(self._bounds)
+        return StepResult(self.readouts.answers(), [self._masses[a:b] for a, b in runs])
 
 
 def _probed_keys(group: GroupBatch) -> list[int]:
