@@ -18,8 +18,8 @@ MAX_TOKENS = 96  # within the stream's max_rewind, so that any reply can be take
 
 # What the caller says, and after how many words of the reply they interrupt.
 CALL = (
-    ("Tell me all about visiting Paris in spring.", 6),
-    ("Sorry, I meant Rome. What should I see there?", 10),
+    ("Tell me all about visiting Paris in spring.", 14),
+    ("Sorry, I meant Rome. What should I see there?", 5),
     ("Thank you. Which country is that city in?", None),
 )
 

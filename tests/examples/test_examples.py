@@ -45,8 +45,8 @@ def test_the_voice_agent_goes_on_from_what_was_heard(server):
     pattern = r"caller: (.*?)\nagent: (.*?)( \[interrupted\])? \[position (\d+)\]"
     *interrupted, (question, answer, _, position) = re.findall(pattern, out, re.DOTALL)
     assert [(len(heard.split()), bool(mark)) for _, heard, mark, _ in interrupted] == [
-        (6, True),
-        (10, True),
+        (14, True),
+        (5, True),
     ]
     system = re.search(r'SYSTEM = "(.*)"', (EXAMPLES / "voice_agent.py").read_text())[1]
     with connect(server.url, system=system, window=1024) as stream:
