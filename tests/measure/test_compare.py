@@ -46,5 +46,5 @@ def test_the_overheads_are_measured(tmp_path):
     output = run(
         sys.executable, "-m", "benchmarks.overheads", *measures, "--model", model, cwd=ROOT
     )
-    for words in ("across the wrap", "between calls", "first token", "Peak", "busy process"):
+    for words in ("near a wrap", "to the kernels", "first token", "Peak", "busy process"):
         assert words in output
