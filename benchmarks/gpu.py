@@ -23,7 +23,7 @@ from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.gpu import Device, Gpu
 from ringserve.backends.cuda.startup import checked_backend
 from ringserve.backends.protocol import BackendOptions
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
 from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.loader import load_decoder
@@ -31,7 +31,7 @@ from ringserve.models.sharding import cache_layout
 from ringserve.models.weights import DummyWeights
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring, RingShape
-from ringserve.step import Draw, Readout, Step, StepResult
+from ringserve.step import LogitsRequest, SamplingMetadata, Step, StepResult
 
 LLAMA = {
     **{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 128256},
@@ -101,7 +101,9 @@ class Rings:
         """Seconds per step."""
         began, running = time.perf_counter(), None
         for _ in range(steps):
-            step = Step(readouts=[Readout(row, Draw()) for row in range(batch)])
+            step = Step(
+                logits_requests=[LogitsRequest(row, SamplingMetadata()) for row in range(batch)]
+            )
             for row, ring in enumerate(self.rings[:batch]):
                 step.chunks += ring.chunks(array("i", [~row if running else 0]), self._position)
             self._position += 1
@@ -112,7 +114,7 @@ class Rings:
         return (time.perf_counter() - began) / steps
 
     def _launch(self, step: Step) -> Callable[[], StepResult]:
-        return self._backend.launch(lower(step, self._tables, self._layout.block_size))
+        return self._backend.launch(prepare_inputs(step, self._tables, self._layout.block_size))
 
     def _slots(self, ring: Ring) -> list[int]:
         size, (group,) = self._layout.block_size, ring.groups
@@ -124,7 +126,7 @@ def measure(device: Device, settings: dict, fp8: bool, load: Load) -> list[Figur
     layout = cache_layout(model, 16, "bfloat16")
     options = BackendOptions(
         **{"dtype": "bfloat16", "quantization": None, "threads": None, "layout": layout},
-        **dict.fromkeys(("max_readouts", "max_sequences"), load.most_sequences),
+        **dict.fromkeys(("max_logits_requests", "max_sequences"), load.most_sequences),
         max_tokens=load.most_tokens,
         gpu_memory_utilization=load.utilization,
     )

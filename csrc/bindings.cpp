@@ -55,8 +55,8 @@ class Borrowed {
 class SharedExecutor {
  public:
   SharedExecutor(std::string_view kernel_set, std::string_view format, int threads, int max_tokens,
-                 int max_readouts)
-      : executor_(kernel_set, format, threads, max_tokens, max_readouts) {}
+                 int max_logits_requests)
+      : executor_(kernel_set, format, threads, max_tokens, max_logits_requests) {}
 
   // Lives to the end of the expression that uses it.
   struct Access {
@@ -83,8 +83,8 @@ nb::object to_memoryview(Rows rows, int count) {
   return nb::steal(view);
 }
 
-Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups, nb::tuple readouts,
-                 nb::tuple results) {
+Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups,
+                 nb::tuple logits_requests, nb::tuple results) {
   Step step;
   step.token_ids = borrowed.view<const int32_t>(token_ids);
   for (nb::handle item : groups) {
@@ -94,8 +94,8 @@ Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups, nb::
     borrowed.unpack(arrays, group.slots, group.chunks, group.segments, group.blocks, group.rope);
     group.rotary_size = nb::cast<int64_t>(arrays[5]);
   }
-  borrowed.unpack(readouts, step.readouts, step.allowed, step.bias_ids, step.bias_values,
-                  step.seen_ids, step.seen_counts);
+  borrowed.unpack(logits_requests, step.logits_requests, step.allowed, step.bias_ids,
+                  step.bias_values, step.seen_ids, step.seen_counts);
   borrowed.unpack(results, step.result_ids, step.result_logprobs, step.ranks, step.attention);
   return step;
 }
@@ -103,10 +103,10 @@ Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups, nb::
 // Holds a launched step's arrays until the step has run, even if nobody asks for its results.
 class Pending {
  public:
-  Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups, nb::tuple readouts,
-          nb::tuple results, nb::handle carried)
+  Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups,
+          nb::tuple logits_requests, nb::tuple results, nb::handle carried)
       : executor_(executor) {
-    launch_.step = borrow_step(borrowed_, token_ids, groups, readouts, results);
+    launch_.step = borrow_step(borrowed_, token_ids, groups, logits_requests, results);
     launch_.step.carried = borrowed_.view<const int32_t>(carried);
     executor_.access_queue()->launch(launch_);
   }
@@ -127,10 +127,10 @@ class Pending {
   bool finished_ = false;
 };
 
-void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple readouts,
+void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple logits_requests,
          nb::tuple results, nb::handle exchange) {
   Borrowed borrowed;
-  const Step step = borrow_step(borrowed, token_ids, groups, readouts, results);
+  const Step step = borrow_step(borrowed, token_ids, groups, logits_requests, results);
   self.access()->run(step, [&](int link, int rows, Rows source, Rows target) {
     const nb::gil_scoped_acquire acquire;
     exchange(link, rows, to_memoryview(source, rows), to_memoryview(target, rows));

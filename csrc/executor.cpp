@@ -15,13 +15,13 @@ size_t row_stride(int64_t width) { return round_up(width, kRowAlignment); }
 }  // namespace
 
 Executor::Executor(std::string_view kernel_set, std::string_view format, int threads,
-                   int max_tokens, int max_readouts)
+                   int max_tokens, int max_logits_requests)
     : kernels_(find_kernel_set(kernel_set)),
       format_(find_format(kernels_, format)),
       pool_(threads) {
-  require(max_tokens > 0 && max_readouts >= 0, "a step must have room for a token");
+  require(max_tokens > 0 && max_logits_requests >= 0, "a step must have room for a token");
   limits_.max_tokens = max_tokens;
-  limits_.max_readouts = max_readouts;
+  limits_.max_logits_requests = max_logits_requests;
 }
 
 int Executor::add_vector(std::span<const float> values) {
@@ -101,7 +101,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
   limits_.embedding_rows = limits_.vocab_size = limits_.num_groups = 0;
   thread_scratch_bytes_ = kAttentionScratchBytes;
   for (const Operation& op : plan) {
-    const int rows = op.selected ? limits_.max_readouts : limits_.max_tokens;
+    const int rows = op.selected ? limits_.max_logits_requests : limits_.max_tokens;
     reserve(op.output, rows * row_stride(op.output_width) * sizeof(float));
     reserve(op.packed, format_.packed_bytes(rows, int(op.output_width)));
     thread_scratch_bytes_ =
@@ -128,13 +128,13 @@ void Executor::set_plan(std::span<const Operation> plan) {
   plan_.assign(plan.begin(), plan.end());
 }
 
-void Executor::run(const Step& step, const Exchange& exchange) {
+void Executor::run(const Step& step, const LinkCallback& exchange) {
   require(!plan_.empty(), "no forward pass has been compiled");
   validate(step, limits_);
   thread_scratch_.use(pool_.size() * thread_scratch_bytes_);
   for (AttentionSchedule& schedule : schedules_) schedule.clear();
   for (const Operation& op : plan_) {
-    const int rows = int(op.selected ? step.readouts.size() : step.token_ids.size());
+    const int rows = int(op.selected ? step.logits_requests.size() : step.token_ids.size());
     if (rows == 0) continue;
     pool_.expect(next_weights_[&op - plan_.data()]);
     switch (op.kind) {
@@ -238,12 +238,13 @@ void Executor::add_norm(const Operation& op, int rows) {
 void Executor::select_rows(const Operation& op, const Step& step, int rows) {
   const Rows input = floats(op.input, int(step.token_ids.size()), op.input_width);
   produce_rows(op, rows, [&](int row, float* target) {
-    std::memcpy(target, input.row(int(step.readouts[row].row)), op.input_width * sizeof(float));
+    std::memcpy(target, input.row(int(step.logits_requests[row].row)),
+                op.input_width * sizeof(float));
   });
 }
 
 void Executor::linear(const Operation& op, int rows) {
-  const Product product{
+  const Matmul matmul{
       .matrix = matrices_.at(op.weight),
       .activation = op.activation,
       .input = packed(op.input, rows, op.input_width),
@@ -252,11 +253,11 @@ void Executor::linear(const Operation& op, int rows) {
   };
   const int bands = int(format_.packed_bytes(rows, int(op.input_width)) / kPackedBytesPerTask) + 1;
   const int band_rows = round_up(divide_up(rows, bands), format_.tile_rows);
-  const int groups = divide_up(product.matrix.outputs, kGroupSize);
+  const int groups = divide_up(matmul.matrix.outputs, kGroupSize);
   pool_.for_each(divide_up(rows, band_rows) * groups, [&](int task, int) {
     const int first_row = task / groups * band_rows;
-    product.matrix.format->multiply(product, first_row, std::min(rows, first_row + band_rows),
-                                    task % groups);
+    matmul.matrix.format->multiply(matmul, first_row, std::min(rows, first_row + band_rows),
+                                   task % groups);
   });
 }
 
@@ -313,19 +314,19 @@ void Executor::sample(const Operation& op, const Step& step, int rows) {
       .logits = floats(op.input, rows, op.input_width),
       .vocab_size = int(op.input_width),
       .soft_cap = float(op.soft_cap),
-      .readouts = step.readouts.data(),
+      .logits_requests = step.logits_requests.data(),
       .tables = {step.allowed.data(), step.bias_ids.data(), step.bias_values.data(),
                  step.seen_ids.data(), step.seen_counts.data()},
       .token_ids = step.result_ids.data(),
       .logprobs = step.result_logprobs.data(),
       .ranks = step.ranks.data(),
   };
-  pool_.for_each(rows, [&](int readout, int thread) {
-    kernels_.sample(sampling, readout, reinterpret_cast<float*>(thread_scratch(thread)));
+  pool_.for_each(rows, [&](int request, int thread) {
+    kernels_.sample(sampling, request, reinterpret_cast<float*>(thread_scratch(thread)));
   });
 }
 
-void Executor::call_link(const Operation& op, const Exchange& exchange, int rows) {
+void Executor::call_link(const Operation& op, const LinkCallback& exchange, int rows) {
   exchange(int(op.weight), rows, floats(op.input, rows, op.input_width),
            floats(op.output, rows, op.output_width));
   if (op.packed >= 0) produce_rows(op, rows, [](int, float*) {});

@@ -12,7 +12,7 @@ namespace ringserve {
 
 // Hands the floats of a kExchange to the caller, who fills the target. The source may be null, or
 // the target itself. An exception ends the step.
-using Exchange = std::function<void(int link, int rows, Rows source, Rows target)>;
+using LinkCallback = std::function<void(int link, int rows, Rows source, Rows target)>;
 
 // A step that runs while its caller does something else.
 struct Launch {
@@ -24,7 +24,7 @@ struct Launch {
 class Executor {
  public:
   Executor(std::string_view kernel_set, std::string_view format, int threads, int max_tokens,
-           int max_readouts);
+           int max_logits_requests);
 
   // Both return the weight's index. A matrix starts as zeros; `bias` is a vector's index or -1.
   // With a `scale_group` above 0 it holds FP8 codes, of which that many in a row share a scale.
@@ -39,7 +39,7 @@ class Executor {
   Cache& cache();
 
   void set_plan(std::span<const Operation> plan);
-  void run(const Step& step, const Exchange& exchange);
+  void run(const Step& step, const LinkCallback& exchange);
 
   // Queues a step behind those already launched. It needs two threads and a plan without links.
   // While any is unfinished, only these three may be called.
@@ -60,7 +60,7 @@ class Executor {
   void attention(const Operation& op, const Step& step, int rows);
   void select_rows(const Operation& op, const Step& step, int rows);
   void sample(const Operation& op, const Step& step, int rows);
-  void call_link(const Operation& op, const Exchange& exchange, int rows);
+  void call_link(const Operation& op, const LinkCallback& exchange, int rows);
 
   template <class Body>
   void for_each_row(int rows, int rows_per_task, const Body& body);

@@ -35,7 +35,7 @@ struct WeightRow {
 
 enum class Activation : int64_t { kSilu, kGeluTanh };
 
-struct Product {
+struct Matmul {
   Matrix matrix;
   Activation activation;
   void* input;  // packed rows
@@ -44,7 +44,7 @@ struct Product {
   void* packed;
 };
 
-struct DrawTables {
+struct SamplingTables {
   const uint32_t* allowed;
   const int32_t* bias_ids;
   const float* bias_values;
@@ -55,8 +55,8 @@ struct Sampling {
   Rows logits;
   int vocab_size;
   float soft_cap;  // 0: none
-  const Readout* readouts;
-  DrawTables tables;
+  const LogitsRequest* logits_requests;
+  SamplingTables tables;
   int32_t* token_ids;
   float* logprobs;
   int32_t* ranks;
@@ -79,7 +79,7 @@ struct FormatKernels {
   void (*embed)(const Matrix& matrix, int token, float scale, float* target);
   void (*pack_row)(const float* source, int width, void* packed, int row);
   // Computes kGroupSize outputs of some rows. `first_row` is a multiple of tile_rows.
-  void (*multiply)(const Product& product, int first_row, int end_row, int output_group);
+  void (*multiply)(const Matmul& matmul, int first_row, int end_row, int output_group);
   void (*rope_store)(const Attention& layer, int token);
   // `previous` is the task of this layer that last used the scratch, or -1.
   void (*attend)(const Attention& layer, int task, int previous, void* scratch);
@@ -94,7 +94,7 @@ struct KernelSet {
   void (*merge_spans)(const Attention& layer, const QueryBlock& block, int kv_head);
   void (*add_probe_mass)(const Probe& probe, int num_heads);
   // `scratch` holds two rows of logits.
-  void (*sample)(const Sampling& sampling, int readout, float* scratch);
+  void (*sample)(const Sampling& sampling, int request, float* scratch);
   uint32_t (*read_memory)(const std::byte* data, size_t bytes, int streams, int lookahead);
 };
 

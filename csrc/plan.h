@@ -19,7 +19,7 @@ enum class Kind : int64_t {
 // Buffers and weights are named by index, and -1 means none.
 struct Operation {
   Kind kind;
-  int64_t selected;  // whether it has a row for each readout, not for each token
+  int64_t selected;  // whether it has a row for each logits request, not for each token
   int64_t input_width, output_width;
   int64_t input;     // packed rows for kLinear, floats otherwise
   int64_t residual;  // gains the input, in place

@@ -77,9 +77,10 @@ void validate_probes(const Step& step) {
   require(keys == int64_t(step.attention.size()), "the probes' results have the wrong size");
 }
 
-void validate_readouts(const Step& step, const StepLimits& limits) {
-  require(step.readouts.size() <= size_t(limits.max_readouts), "a step has too many readouts");
-  require(step.ranks.size() == step.readouts.size() &&
+void validate_logits_requests(const Step& step, const StepLimits& limits) {
+  require(step.logits_requests.size() <= size_t(limits.max_logits_requests),
+          "a step has too many logits requests");
+  require(step.ranks.size() == step.logits_requests.size() &&
               step.result_ids.size() == step.result_logprobs.size() &&
               step.bias_ids.size() == step.bias_values.size() &&
               step.seen_ids.size() == step.seen_counts.size(),
@@ -88,21 +89,23 @@ void validate_readouts(const Step& step, const StepLimits& limits) {
       all_below(step.bias_ids, limits.vocab_size) && all_below(step.seen_ids, limits.vocab_size),
       "a draw names a token outside the vocabulary");
   int64_t next_result = 0;
-  for (const Readout& readout : step.readouts) {
-    require(is_slice(readout.row, 1, step.token_ids.size()), "a readout's row is not in the step");
+  for (const LogitsRequest& request : step.logits_requests) {
+    require(is_slice(request.row, 1, step.token_ids.size()),
+            "a logits request's row is not in the step");
     if (limits.vocab_size == 0) continue;  // another rank samples
-    require(readout.draws || is_slice(readout.target, 1, limits.vocab_size),
-            "a readout needs a draw, or a target in the vocabulary");
-    require(readout.num_top <= limits.vocab_size, "a readout asks for too many log-probabilities");
-    const int64_t results = 1 + std::max<int64_t>(readout.num_top, 0);
-    require(readout.first_result == next_result &&
+    require(request.samples || is_slice(request.target, 1, limits.vocab_size),
+            "a logits request needs a draw, or a target in the vocabulary");
+    require(request.num_top <= limits.vocab_size,
+            "a logits request asks for too many log-probabilities");
+    const int64_t results = 1 + std::max<int64_t>(request.num_top, 0);
+    require(request.first_result == next_result &&
                 is_slice(next_result, results, step.result_ids.size()),
-            "a readout's results lie outside the step's");
+            "a logits request's results lie outside the step's");
     next_result += results;
-    require(is_slice(readout.first_allowed_word, std::max<int64_t>(readout.num_allowed_words, 0),
+    require(is_slice(request.first_allowed_word, std::max<int64_t>(request.num_allowed_words, 0),
                      step.allowed.size()) &&
-                is_slice(readout.first_bias, readout.num_biases, step.bias_ids.size()) &&
-                is_slice(readout.first_seen, readout.num_seen, step.seen_ids.size()),
+                is_slice(request.first_bias, request.num_biases, step.bias_ids.size()) &&
+                is_slice(request.first_seen, request.num_seen, step.seen_ids.size()),
             "a draw's arrays lie outside the step's");
   }
 }
@@ -129,7 +132,7 @@ void validate(const Step& step, const StepLimits& limits) {
     validate_group(step.groups[g], step.token_ids.size(), limits);
   }
   if (limits.num_groups > 0) validate_probes(step);
-  validate_readouts(step, limits);
+  validate_logits_requests(step, limits);
 }
 
 }  // namespace ringserve

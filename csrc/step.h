@@ -27,12 +27,12 @@ struct GroupBatch {
   int64_t rotary_size;
 };
 
-// A Readout with its Draw. Written by ringserve/backends/cpu/readouts.py.
-struct Readout {
+// A LogitsRequest with its SamplingMetadata. Written by ringserve/backends/cpu/logits_requests.py.
+struct LogitsRequest {
   int64_t row, target;
   int64_t num_top;       // -1: no scores
   int64_t first_result;  // the token's place in the results; the likeliest follow it
-  int64_t draws, top_k;
+  int64_t samples, top_k;
   int64_t first_allowed_word, num_allowed_words;  // -1 words: everything is allowed
   int64_t first_bias, num_biases, first_seen, num_seen;
   double repetition_penalty, frequency_penalty, presence_penalty;
@@ -43,7 +43,7 @@ struct Step {
   std::span<const int32_t> token_ids;  // ~i stands for carried[i]
   std::span<const int32_t> carried;    // the result_ids of the step before
   std::vector<GroupBatch> groups;
-  std::span<const Readout> readouts;
+  std::span<const LogitsRequest> logits_requests;
   // The draws' arrays, one draw after another.
   std::span<const uint32_t> allowed;
   std::span<const int32_t> bias_ids;
@@ -64,7 +64,7 @@ struct Step {
 
 // What a step must fit.
 struct StepLimits {
-  int max_tokens, max_readouts;
+  int max_tokens, max_logits_requests;
   int embedding_rows, vocab_size;  // 0 in a plan that does not embed, or does not sample
   int num_groups, num_blocks, block_size, head_size;
 };

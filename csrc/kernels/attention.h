@@ -5,8 +5,8 @@
 // zero. So a row's bits depend neither on the rows beside it nor on who computed which span.
 #pragma once
 
-#include "kernels/itinerary.h"
 #include "kernels/partials.h"
+#include "kernels/prefetch_order.h"
 #include "kernels/rows.h"
 
 namespace ringserve::RINGSERVE_ISA {
@@ -42,16 +42,16 @@ class Attender {
 
     for (int s = task.first_span; s < task.end_span; ++s) {
       const Span& span = layer.spans[s];
-      itinerary_.plan(layer, task_index, s);
-      if (kFetchesSpans) itinerary_.share_out(count_shares(layer.cache, span, block.num_rows));
+      prefetch_order_.plan(layer, task_index, s);
+      if (kFetchesSpans) prefetch_order_.share_out(count_shares(layer.cache, span, block.num_rows));
       has_value_scales_ = false;
       if (s == task.first_span && (previous < 0 || previous != task_index - 1)) {
-        itinerary_.fetch_start();
+        prefetch_order_.fetch_start();
       }
       if (span.segment != encoded_for_) encode_queries(layer, block, task.head, *span.segment);
       for (int row = 0; row < block.num_rows; row += kAttentionRows) {
         const int rows = min(kAttentionRows, block.num_rows - row);
-        if (row > 0) itinerary_.revisit(row + rows == block.num_rows);
+        if (row > 0) prefetch_order_.revisit(row + rows == block.num_rows);
         float* partials =
             split ? layer.partials + block.partial_index(task.head, s, row) * stride : partials_;
         attend_rows(layer, block, span, task.head, row, rows, partials);
@@ -73,7 +73,7 @@ class Attender {
   static constexpr int kVector = kLanes * F::kPack;  // stored elements
   static constexpr bool kNarrow = F::kScaled && kNarrowSums;
   static constexpr bool kFetchesSpans = kNarrow && kWeightStreams > 1;
-  using Part = typename Itinerary<kFetchesSpans>::Part;
+  using Part = typename PrefetchOrder<kFetchesSpans>::Part;
 
   // How often fetch_share is called for a span: in the products' loops, and for each row's tile.
   static int count_shares(const CacheView& cache, const Span& span, int rows) {
@@ -119,7 +119,7 @@ class Attender {
     }
     if (tiles.empty()) return;
 
-    const bool fetches = itinerary_.key_lead() > 0;
+    const bool fetches = prefetch_order_.key_lead() > 0;
     with_variant(rows, fetches,
                  [&]<int Rows, bool Fetch>() { score<Rows, Fetch>(cache, tiles, first_row); });
     float factors[kAttentionRows];  // what the scores still lack
@@ -163,26 +163,27 @@ class Attender {
     const int pack_stride = cache.block_size * F::kPack;
     const int head_size = cache.head_size;
     const size_t scales_offset = cache.scales_offset;
-    const int mask = cache.block_size - 1, lead = itinerary_.key_lead();
+    const int mask = cache.block_size - 1, lead = prefetch_order_.key_lead();
     for (int key = tiles.first; key < tiles.end; key += kAttentionVectors * width) {
       const Stored *keys[kAttentionVectors], *ahead[kAttentionVectors];
       Sum sums[Rows][kAttentionVectors];
       RINGSERVE_UNROLL
       for (int v = 0; v < kAttentionVectors; ++v) {
-        const Part* part = itinerary_.keys(key + v * width);
+        const Part* part = prefetch_order_.keys(key + v * width);
         const int index = (key + v * width) & mask;
         keys[v] = reinterpret_cast<const Stored*>(part[0]) + index * F::kPack;
         ahead[v] = reinterpret_cast<const Stored*>(part[lead]) + index * F::kPack;
         if constexpr (F::kScaled && Fetch) {
           prefetch(part[lead] + scales_offset + index * sizeof(float));
-          prefetch(*itinerary_.values(key + v * width) + scales_offset + index * sizeof(float));
+          prefetch(*prefetch_order_.values(key + v * width) + scales_offset +
+                   index * sizeof(float));
         }
         RINGSERVE_UNROLL
         for (int r = 0; r < Rows; ++r) {
           sums[r][v] = Sum(splat(F::kScaled ? query_scales_[first_row + r].first_sum : 0));
         }
       }
-      itinerary_.fetch_share();
+      prefetch_order_.fetch_share();
       const Input* queries = queries_[first_row];
       size_t offset = 0;
       for (int d = 0; d < head_size; d += F::kPack, offset += pack_stride) {
@@ -196,7 +197,7 @@ class Attender {
         Floats key_scale = splat(1.0f);
         if constexpr (F::kScaled) {
           const size_t offset = scales_offset + (first & mask) * sizeof(float);
-          key_scale = load_as<Floats>(*itinerary_.keys(first) + offset);
+          key_scale = load_as<Floats>(*prefetch_order_.keys(first) + offset);
         }
         RINGSERVE_UNROLL
         for (int r = 0; r < Rows; ++r) store(scores_[r] + first, to_floats(sums[r][v]) * key_scale);
@@ -210,7 +211,7 @@ class Attender {
     const size_t offset = cache.scales_offset;
     for (int key = span.first_key; key < span.end_key; key += width) {
       store(value_scales_ + key,
-            load_as<Floats>(*itinerary_.values(key) + offset + (key & mask) * sizeof(float)));
+            load_as<Floats>(*prefetch_order_.values(key) + offset + (key & mask) * sizeof(float)));
     }
   }
 
@@ -256,7 +257,7 @@ class Attender {
       whole_peaks[r] = __builtin_ceilf(max(kLowestScore, peaks[r / 4][r % 4] * factors[r]));
     }
     for (int r = 0; r < rows; ++r) {
-      itinerary_.fetch_in_softmax(r, rows);
+      prefetch_order_.fetch_in_softmax(r, rows);
       by_lane_[r] = exponentiate(r, tiles, factors[r], whole_peaks[r], largest[r]);
     }
     for (int r = 0; r < rows; r += 4) {
@@ -292,7 +293,7 @@ class Attender {
     Floats total{};
     for (int tile = 0; F::kScaled && tile < kSpanTiles; ++tile) largest[tile] = Words{};
     for (int tile = tiles.first; tile < tiles.end; tile += kTileKeys) {
-      itinerary_.fetch_share();
+      prefetch_order_.fetch_share();
       Words most{};
       [[maybe_unused]] Words most_added{};
       [[maybe_unused]] Floats last{};
@@ -341,13 +342,13 @@ class Attender {
     const int run = min(kTileKeys, layer.cache.block_size);
     const int summed = F::kScaled ? kTileKeys : tiles.end - tiles.first;  // keys, in registers
     const float unit = kIsFp8<F> ? F::kUnit * layer.value_scale : 1;
-    const int mask = layer.cache.block_size - 1, lead = itinerary_.value_lead();
+    const int mask = layer.cache.block_size - 1, lead = prefetch_order_.value_lead();
     const size_t scales_offset = layer.cache.scales_offset;
     for (int first = tiles.first; first < tiles.end; first += summed) {
       for (int d = 0; d < head_size; d += kAttentionVectors * kLanes) {
         Sum sums[Rows][kAttentionVectors] = {};
         for (int key = first; key < first + summed; key += run) {
-          const Part* part = itinerary_.values(key);
+          const Part* part = prefetch_order_.values(key);
           const int offset = (key & mask) * head_size + d * F::kPack;
           const auto* values = reinterpret_cast<const Stored*>(part[0]) + offset;
           const ptrdiff_t distance = part[lead] - part[0];
@@ -375,17 +376,17 @@ class Attender {
     constexpr int kRuns = kTileKeys / kMinBlockSize;
     const size_t head_size = cache.head_size;
     const int stride = partial_stride(cache.head_size);
-    const int mask = cache.block_size - 1, lead = itinerary_.value_lead();
+    const int mask = cache.block_size - 1, lead = prefetch_order_.value_lead();
     for (int first = tiles.first; first < tiles.end; first += kTileKeys) {
       Part runs[kRuns], ahead[kRuns];
       for (int run = 0; run < kRuns; ++run) {
         const int key = first + run * kMinBlockSize;
-        const Part* part = itinerary_.values(key);
+        const Part* part = prefetch_order_.values(key);
         runs[run] = part[0] + (key & mask) * head_size;
         if (Fetch) ahead[run] = part[lead] + (key & mask) * head_size;
       }
       for (size_t d = 0; d < head_size; d += kAttentionVectors * kLanes) {
-        itinerary_.fetch_share();
+        prefetch_order_.fetch_share();
         Sum sums[Rows][kAttentionVectors] = {};
 #pragma GCC unroll 1
         for (unsigned key = 0; key < kTileKeys; key += kNarrowKeys) {
@@ -441,7 +442,7 @@ class Attender {
   PositionRange visible_[kQueryRows];
   const Segment* encoded_for_;  // the segment that queries_ are rotated for
   bool has_value_scales_;
-  Itinerary<kFetchesSpans> itinerary_;
+  PrefetchOrder<kFetchesSpans> prefetch_order_;
 };
 
 template <class F>

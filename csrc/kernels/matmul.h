@@ -228,15 +228,15 @@ inline Floats activate(Floats x, Activation activation) {
 }
 
 template <class F>
-void multiply(const Product& product, int first_row, int end_row, int output_group) {
-  const Matrix& matrix = product.matrix;
+void multiply(const Matmul& matmul, int first_row, int end_row, int output_group) {
+  const Matrix& matrix = matmul.matrix;
   const int tiles = tiles_per_group(matrix);
   const int first_output = output_group * kGroupSize;
   const int passes = (end_row - first_row + F::kRows - 1) / F::kRows;
   for (int pass = 0; pass < passes; ++pass) {
     const int row = first_row + pass * F::kRows;
     const int rows = min(F::kRows, end_row - row);
-    const InputGroup<F>* inputs = packed_row<F>(product.input, row, matrix.inputs);
+    const InputGroup<F>* inputs = packed_row<F>(matmul.input, row, matrix.inputs);
     alignas(Floats) float outputs[F::kRows][kGroupSize];
     for (int t = 0; t < tiles; ++t) {
       const int tile = output_group * tiles + t;
@@ -247,7 +247,7 @@ void multiply(const Product& product, int first_row, int end_row, int output_gro
       for (int r = 0; r < rows; ++r) {
         if (matrix.gated) {
           store(outputs[r] + t * kLanes,
-                activate(results[r][0], product.activation) * results[r][1]);
+                activate(results[r][0], matmul.activation) * results[r][1]);
           continue;
         }
         for (int v = 0; v < 2; ++v) {
@@ -257,14 +257,14 @@ void multiply(const Product& product, int first_row, int end_row, int output_gro
         }
       }
     }
-    if (product.output.data) {
+    if (matmul.output.data) {
       for (int r = 0; r < rows; ++r) {
-        convert(outputs[r], kGroupSize, product.output.row(row + r) + first_output);
+        convert(outputs[r], kGroupSize, matmul.output.row(row + r) + first_output);
       }
     }
-    if (product.packed) {
+    if (matmul.packed) {
       InputGroup<F>* packed =
-          packed_row<F>(product.packed, row, matrix.outputs) + output_group * F::kRows;
+          packed_row<F>(matmul.packed, row, matrix.outputs) + output_group * F::kRows;
       pack_groups<F>(reinterpret_cast<const float*>(outputs), rows, packed, 1);
     }
   }

@@ -51,22 +51,24 @@ float highest_threshold(Enough enough) {
   return to_float(low);
 }
 
-inline void apply_rules(const Readout& draw, const DrawTables& tables, int size, float* logits) {
-  for (int i = 0; draw.num_allowed_words >= 0 && i < size; i += kLanes) {
-    const uint32_t word =
-        i / 32 < draw.num_allowed_words ? tables.allowed[draw.first_allowed_word + i / 32] : 0;
+inline void apply_rules(const LogitsRequest& request, const SamplingTables& tables, int size,
+                        float* logits) {
+  for (int i = 0; request.num_allowed_words >= 0 && i < size; i += kLanes) {
+    const uint32_t word = i / 32 < request.num_allowed_words
+                              ? tables.allowed[request.first_allowed_word + i / 32]
+                              : 0;
     const Words bits = splat(word >> i % 32) & splat(1u) << Words(lane_indices());
     store(logits + i, bits != 0 ? load(logits + i) : -kInfinity);
   }
-  for (int64_t i = draw.first_bias; i < draw.first_bias + draw.num_biases; ++i) {
+  for (int64_t i = request.first_bias; i < request.first_bias + request.num_biases; ++i) {
     logits[tables.bias_ids[i]] += tables.bias_values[i];
   }
-  const float repetition = float(draw.repetition_penalty);
-  for (int64_t i = draw.first_seen; i < draw.first_seen + draw.num_seen; ++i) {
+  const float repetition = float(request.repetition_penalty);
+  for (int64_t i = request.first_seen; i < request.first_seen + request.num_seen; ++i) {
     float& logit = logits[tables.seen_ids[i]];
     logit = logit > 0 ? logit / repetition : logit * repetition;
-    logit -= float(draw.frequency_penalty) * float(tables.seen_counts[i]);
-    if (tables.seen_counts[i] > 0) logit -= float(draw.presence_penalty);
+    logit -= float(request.frequency_penalty) * float(tables.seen_counts[i]);
+    if (tables.seen_counts[i] > 0) logit -= float(request.presence_penalty);
   }
 }
 
@@ -101,23 +103,23 @@ inline int pick(const float* weights, int size, double uniform) {
   return token;
 }
 
-inline int draw_token(const Readout& draw, const DrawTables& tables, const float* logits, int size,
-                      float* scratch) {
-  if (draw.num_allowed_words >= 0 || draw.num_biases > 0 || draw.num_seen > 0) {
+inline int sample_token(const LogitsRequest& request, const SamplingTables& tables,
+                        const float* logits, int size, float* scratch) {
+  if (request.num_allowed_words >= 0 || request.num_biases > 0 || request.num_seen > 0) {
     std::memcpy(scratch, logits, size * sizeof(float));
-    apply_rules(draw, tables, size, scratch);
+    apply_rules(request, tables, size, scratch);
     logits = scratch;
     if (count_if(logits, size, [](Floats x) { return x != x; }) > 0) return -1;
   }
   const float peak = largest(logits, size);
   if (peak == -kInfinity) return -1;
-  if (draw.temperature == 0 || peak == kInfinity) return first_equal(logits, peak);
+  if (request.temperature == 0 || peak == kInfinity) return first_equal(logits, peak);
 
   float* weights = scratch + size;
-  const float sharpness = float(min(max(kLog2E / draw.temperature, 1e-30), 1e30));
+  const float sharpness = float(min(max(kLog2E / request.temperature, 1e-30), 1e30));
   for (int i = 0; i < size; i += kLanes) {
     const Floats weight = exp2((load(logits + i) - peak) * sharpness);
-    store(weights + i, weight >= float(draw.min_p) ? weight : 0.0f);
+    store(weights + i, weight >= float(request.min_p) ? weight : 0.0f);
   }
   const auto weights_from = [=](float threshold) {
     return [=](int i) { return load(logits + i) >= threshold ? load(weights + i) : 0.0f; };
@@ -125,18 +127,18 @@ inline int draw_token(const Readout& draw, const DrawTables& tables, const float
   const auto drop_below = [=](float threshold) {
     for (int i = 0; i < size; i += kLanes) store(weights + i, weights_from(threshold)(i));
   };
-  if (draw.top_k > 0 && draw.top_k < size) {
+  if (request.top_k > 0 && request.top_k < size) {
     drop_below(highest_threshold([&](float threshold) {
-      return count_if(logits, size, [=](Floats x) { return x >= threshold; }) >= draw.top_k;
+      return count_if(logits, size, [=](Floats x) { return x >= threshold; }) >= request.top_k;
     }));
   }
-  if (draw.top_p < 1) {
-    const double wanted = draw.top_p * sum_of(size, weights_from(-kInfinity));
+  if (request.top_p < 1) {
+    const double wanted = request.top_p * sum_of(size, weights_from(-kInfinity));
     drop_below(highest_threshold([&](float threshold) {
       return threshold <= peak && sum_of(size, weights_from(threshold)) >= wanted;
     }));
   }
-  return pick(weights, size, draw.uniform);
+  return pick(weights, size, request.uniform);
 }
 
 // The `count` likeliest tokens, the lowest id first among equals.
@@ -159,11 +161,11 @@ inline void find_likeliest(const float* logits, int size, int count, int32_t* id
 }
 
 inline void sample(const Sampling& sampling, int index, float* scratch) {
-  const Readout& readout = sampling.readouts[index];
+  const LogitsRequest& request = sampling.logits_requests[index];
   const int size = round_up(sampling.vocab_size, kRowAlignment);
   float* logits = sampling.logits.row(index);
-  int32_t* ids = sampling.token_ids + readout.first_result;
-  float* logprobs = sampling.logprobs + readout.first_result;
+  int32_t* ids = sampling.token_ids + request.first_result;
+  float* logprobs = sampling.logprobs + request.first_result;
 
   ids[0] = -1;
   for (int i = sampling.vocab_size; i < size; ++i) logits[i] = 0;
@@ -173,16 +175,16 @@ inline void sample(const Sampling& sampling, int index, float* scratch) {
   if (count_if(logits, size, [](Floats x) { return x - x != 0; }) > 0) return;
   for (int i = sampling.vocab_size; i < size; ++i) logits[i] = -kInfinity;
 
-  ids[0] = readout.draws ? draw_token(readout, sampling.tables, logits, size, scratch)
-                         : int32_t(readout.target);
-  if (ids[0] < 0 || readout.num_top < 0) return;
+  ids[0] = request.samples ? sample_token(request, sampling.tables, logits, size, scratch)
+                           : int32_t(request.target);
+  if (ids[0] < 0 || request.num_top < 0) return;
 
   const float peak = largest(logits, size), own = logits[ids[0]];
   const float log_total =
       __builtin_logf(sum_of(size, [=](int i) { return exp2((load(logits + i) - peak) * kLog2E); }));
   sampling.ranks[index] = 1 + count_if(logits, size, [own](Floats x) { return x > own; });
-  if (readout.num_top > 0) find_likeliest(logits, size, int(readout.num_top), ids + 1);
-  for (int i = 0; i <= readout.num_top; ++i) logprobs[i] = logits[ids[i]] - peak - log_total;
+  if (request.num_top > 0) find_likeliest(logits, size, int(request.num_top), ids + 1);
+  for (int i = 0; i <= request.num_top; ++i) logprobs[i] = logits[ids[i]] - peak - log_total;
 }
 
 }  // namespace ringserve::RINGSERVE_ISA

@@ -38,8 +38,8 @@ class Chunk:
     The last segment of each group holds the chunk's own positions: its keys are stored there
     before any query of the step reads them.
 
-    For a runner that `overlaps`, a token id `~i` stands for the token that readout i of the step
-    before draws.
+    For a runner that `overlaps`, the token id `~i` is a placeholder for the token that logits
+    request i of the previous step samples.
     """
 
     token_ids: Sequence[int]
@@ -50,7 +50,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """How to choose a token. The fields act on the logits in the order in which they stand."""
 
     allowed: "array[int] | None" = None  # uint32; bit i % 32 of word i // 32 allows token i
@@ -69,11 +69,11 @@ class Draw:
 
 
 @dataclass(slots=True)
-class Readout:
+class LogitsRequest:
     """What is wanted from the logits that follow one token of the step."""
 
-    row: int  # the token's index among all tokens of the step; ascends from readout to readout
-    draw: Draw | None = None  # choose the next token...
+    row: int  # the token's index among all tokens of the step; a step's requests are in this order
+    sampling: SamplingMetadata | None = None  # choose the next token...
     target: int = -1  # ...or score this one
     logprobs: int | None = None  # None: no scores. n: the token's own, and the n likeliest
 
@@ -101,14 +101,14 @@ CacheEdit = ZeroBlocks | CopySlots
 class Step:
     edits: list[CacheEdit] = field(default_factory=list)  # applied first, in order
     chunks: list[Chunk] = field(default_factory=list)
-    readouts: list[Readout] = field(default_factory=list)
+    logits_requests: list[LogitsRequest] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class ScoredToken:
-    """The answer to a readout. Scores come from the model's own logits, before any Draw."""
+    """The answer to a logits request. Scores come from the model's raw logits."""
 
-    token_id: int  # -1 if the logits were not finite or the Draw left nothing to choose
+    token_id: int  # -1 if the logits were not finite or the SamplingMetadata left nothing to choose
     logprob: float = 0.0
     rank: int = 0  # 1 + the number of larger logits
     top: Sequence[tuple[int, float]] = ()  # (token id, log-probability), likeliest first
@@ -116,7 +116,7 @@ class ScoredToken:
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: list[ScoredToken] = field(default_factory=list)  # one per readout
+    tokens: list[ScoredToken] = field(default_factory=list)  # one per logits request
     # One per probing chunk: the attention that each key drew, summed over the heads and layers of
     # group 0, for positions start..end-1 of one segment after another.
     attention: list[Sequence[float]] = field(default_factory=list)

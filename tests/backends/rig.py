@@ -11,13 +11,13 @@ import torch
 from ringserve.backends.protocol import Backend, BackendOptions
 from ringserve.backends.torch import TorchBackend
 from ringserve.config import CacheLayout
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
 from ringserve.models.rope import Rope
 from ringserve.step import Chunk, Segment, Step
 
 MAX_TOKENS = 160
-MAX_READOUTS = 32
+MAX_LOGITS_REQUESTS = 32
 # Half the distance between neighbouring numbers, relative to their size. For int8 it is relative
 # to the largest of the numbers that share a scale.
 ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 2**-4, "int8": 1 / 254}
@@ -55,7 +55,7 @@ class Subject:
             quantization=quantization,
             threads=self.threads,
             max_tokens=MAX_TOKENS,
-            max_readouts=MAX_READOUTS,
+            max_logits_requests=MAX_LOGITS_REQUESTS,
         )
         return Rig(self.create(options), build, **cache)
 
@@ -93,14 +93,14 @@ class Rig:
 
     def run(self, step, **inputs):
         self._inputs, self._outputs = inputs, {}
-        self.result = self.backend.run(lower(step, self._tables, self.layout.block_size))
+        self.result = self.backend.run(prepare_inputs(step, self._tables, self.layout.block_size))
         return self._outputs
 
 
-def plain_step(token_ids, readouts=()):
+def plain_step(token_ids, logits_requests=()):
     """A step for a pass without attention."""
     segment = Segment(array("i", range(MAX_TOKENS // 16)), 0, len(token_ids), 0)
-    return Step(chunks=[Chunk(token_ids, 0, [[segment]])], readouts=list(readouts))
+    return Step(chunks=[Chunk(token_ids, 0, [[segment]])], logits_requests=list(logits_requests))
 
 
 def normal(rng, *shape, scale=1.0):

@@ -10,7 +10,7 @@ from ringserve.execution.runner import Runner
 from ringserve.request import SamplingParams
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring, RingShape
-from ringserve.step import Readout, Step
+from ringserve.step import LogitsRequest, Step
 from tests.support.engines import Driver, greedy, pool_bytes, random_ids, running, submit
 from tests.support.naive import naive_logprobs
 
@@ -60,8 +60,10 @@ def test_a_ring_at_position_ten_to_the_twelfth_matches_the_naive_method(tiny_mod
     scores = []
     for start in range(0, 120, 15):
         chunks = ring.chunks(tokens[start : start + 15], origin + start)
-        readouts = [Readout(row, None, tokens[start + row + 1], 0) for row in range(15)]
-        scores += runner.execute(Step(pool.take_edits(), chunks, readouts)).tokens
+        logits_requests = [
+            LogitsRequest(row, None, tokens[start + row + 1], 0) for row in range(15)
+        ]
+        scores += runner.execute(Step(pool.take_edits(), chunks, logits_requests)).tokens
         ring.commit(chunks, iter(()))
     expected = naive_logprobs(tiny_model, tokens, 4, 20)
     assert [score.logprob for score in scores] == pytest.approx(expected, abs=1e-3)

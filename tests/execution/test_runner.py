@@ -6,7 +6,16 @@ import pytest
 
 from ringserve.config import EngineConfig
 from ringserve.execution.runner import Runner
-from ringserve.step import Chunk, CopySlots, Draw, Readout, Segment, Step, StepResult, ZeroBlocks
+from ringserve.step import (
+    Chunk,
+    CopySlots,
+    LogitsRequest,
+    SamplingMetadata,
+    Segment,
+    Step,
+    StepResult,
+    ZeroBlocks,
+)
 from tests.support.naive import load_reference
 from tests.support.server import wait_until
 
@@ -36,7 +45,7 @@ def test_edits_come_first_and_in_order(tiny_model, backend, cache):
     assert runner.execute(Step(chunks=[chunk(TOKENS, 0, 1)])) == StepResult()
     written = runner.read_blocks([1])
     assert written != blank
-    last = [Readout(0, target=5, logprobs=2)]
+    last = [LogitsRequest(0, target=5, logprobs=2)]
     expected = runner.execute(Step([], [chunk(TOKENS[-1:], 5, 1)], last))
 
     move = [CopySlots(list(range(16, 21)), list(range(48, 53))), ZeroBlocks([1])]
@@ -56,7 +65,9 @@ def test_scores_and_probes_are_those_of_transformers(tiny_model, backend):
     drawn = sum(layer[0, :, -1].sum(0) for layer in output.attentions)
 
     chunks = [chunk(TOKENS[:2], 0, 0), chunk(TOKENS[2:], 2, 0, probe=True)]
-    result = start(tiny_model, backend).execute(Step([], chunks, [Readout(5, Draw(), logprobs=3)]))
+    result = start(tiny_model, backend).execute(
+        Step([], chunks, [LogitsRequest(5, SamplingMetadata(), logprobs=3)])
+    )
     (token,), (probe,) = result.tokens, result.attention
     assert (token.token_id, token.rank) == (top.indices[0], 1)
     assert dict(token.top) == pytest.approx(
@@ -65,18 +76,23 @@ def test_scores_and_probes_are_those_of_transformers(tiny_model, backend):
     assert list(probe) == pytest.approx(drawn.tolist(), abs=1e-4)
 
 
-def test_readouts_fit_the_token_budget(tiny_model):
-    assert start(tiny_model, "cpu", max_num_batched_tokens=20).max_readouts == 20
+def test_logits_requests_fit_the_token_budget(tiny_model):
+    assert start(tiny_model, "cpu", max_num_batched_tokens=20).max_logits_requests == 20
 
 
 def test_queued_steps_carry_their_tokens_past_scores_and_a_wipe(tiny_model):
     plain, queued = start(tiny_model, "cpu"), start(tiny_model, "cpu", threads=2)
     assert queued.overlaps and not plain.overlaps
-    readouts = [Readout(2, target=5, logprobs=3), Readout(5, Draw(), logprobs=1)]
-    first = Step([], [chunk(TOKENS, 0, 1)], readouts)
+    logits_requests = [
+        LogitsRequest(2, target=5, logprobs=3),
+        LogitsRequest(5, SamplingMetadata(), logprobs=1),
+    ]
+    first = Step([], [chunk(TOKENS, 0, 1)], logits_requests)
 
     def second(token_id):
-        return Step([], [chunk([token_id], 6, 1)], [Readout(0, Draw(), logprobs=2)])
+        return Step(
+            [], [chunk([token_id], 6, 1)], [LogitsRequest(0, SamplingMetadata(), logprobs=2)]
+        )
 
     expected = [plain.execute(first)]
     expected.append(plain.execute(second(expected[0].tokens[1].token_id)))
@@ -90,7 +106,7 @@ def test_queued_steps_carry_their_tokens_past_scores_and_a_wipe(tiny_model):
 @pytest.mark.parametrize("token_id", [~0, 1 << 30])
 def test_a_queued_step_fails_alone(tiny_model, token_id):
     runner = start(tiny_model, "cpu", threads=2)
-    good = Step([], [chunk(TOKENS, 0, 1)], [Readout(5, Draw(), logprobs=1)])
+    good = Step([], [chunk(TOKENS, 0, 1)], [LogitsRequest(5, SamplingMetadata(), logprobs=1)])
     expected = runner.execute(good)
     runner.submit(Step([], [chunk([token_id], 0, 2)]))
     runner.submit(good)
@@ -109,7 +125,7 @@ def test_a_runner_dropped_with_steps_queued_ends_its_thread(tiny_model):
     runner = start(tiny_model, "cpu", threads=2)
     workers = threads() - before
     for _ in range(2):
-        runner.submit(Step([], [chunk(TOKENS, 0, 1)], [Readout(5, Draw())]))
+        runner.submit(Step([], [chunk(TOKENS, 0, 1)], [LogitsRequest(5, SamplingMetadata())]))
     del runner
     gc.collect()
     assert workers

@@ -86,7 +86,7 @@ class Crowd:
         self._feeds = [_text(rng, rng.randint(20, 200)) for _ in range(8)]
         self._expected = {}
 
-    async def rehearse(self):
+    async def warm_up(self):
         for data in (*self._requests, self._wordy):
             self._expected[data] = _choices(await self._exchange(data))
         for feed in self._feeds:

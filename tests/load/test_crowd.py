@@ -45,7 +45,7 @@ class Run:
         self._woke = self._began = 0.0
 
     async def play(self):
-        await self.crowd.rehearse()
+        await self.crowd.warm_up()
         self._began = time.monotonic()
         self._noticing = asyncio.create_task(self._notice_suspensions())  # it ends with the loop
         async with (

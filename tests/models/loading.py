@@ -8,7 +8,7 @@ import pytest
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.runner import Runner
-from ringserve.step import Chunk, Readout, Segment, Step
+from ringserve.step import Chunk, LogitsRequest, Segment, Step
 
 
 def load(folder, **flags):
@@ -19,8 +19,8 @@ def scores(runner):
     groups = len(runner.layout.group_windows)
     runner.allocate(groups)
     segments = [[Segment(array("i", [group]), 0, 4, 0)] for group in range(groups)]
-    readouts = [Readout(row, target=9, logprobs=0) for row in range(4)]
-    result = runner.execute(Step([], [Chunk([5, 6, 7, 8], 0, segments)], readouts))
+    logits_requests = [LogitsRequest(row, target=9, logprobs=0) for row in range(4)]
+    result = runner.execute(Step([], [Chunk([5, 6, 7, 8], 0, segments)], logits_requests))
     return [token.logprob for token in result.tokens]
 
 

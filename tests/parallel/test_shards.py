@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from ringserve.config import EngineConfig
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.ranks.rank import choose_links
 from ringserve.execution.rope_table import RopeTable
 from ringserve.execution.worker import Checkpoint, Worker
 from ringserve.models.sharding import plan_shards
-from ringserve.step import Chunk, Readout, Segment, Step
+from ringserve.step import Chunk, LogitsRequest, Segment, Step
 from tests.models.families import CASES
 from tests.models.fp8_checkpoints import SHAPE, write_fp8_method
 from tests.support.checkpoints import tiny_checkpoint
@@ -72,14 +72,16 @@ def run(folder, size=1, depth=1, **flags):
     shards = plan_shards(checkpoint.model, size, depth)
     stages = [Stage(shards[:size]) for _ in range(depth)]
     segments = [[Segment(array("i", [block]), 0, 30, 0)] for block in range(len(groups))]
-    readouts = [Readout(row, None, token, 0) for row, token in enumerate(TOKENS[1:])]
+    logits_requests = [LogitsRequest(row, None, token, 0) for row, token in enumerate(TOKENS[1:])]
 
     def rank(number):
         peers = choose_links(ThreadLinks(stages, shards[number]), shards, number)
         worker = Worker(config, checkpoint, shards[number], connect=lambda device: peers)
         worker.allocate(len(groups))
-        step = Step([], [Chunk(TOKENS[:-1], 0, segments, probe=True)], readouts)
-        return worker.launch([], lower(step, [RopeTable(group.rope) for group in groups], 32))()
+        step = Step([], [Chunk(TOKENS[:-1], 0, segments, probe=True)], logits_requests)
+        return worker.launch(
+            [], prepare_inputs(step, [RopeTable(group.rope) for group in groups], 32)
+        )()
 
     with ThreadPoolExecutor(len(shards)) as threads:
         results = list(threads.map(rank, range(len(shards))))

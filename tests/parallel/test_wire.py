@@ -11,7 +11,14 @@ import pytest
 from ringserve.backends.protocol import Batch, GroupBatch
 from ringserve.execution.ranks import wire
 from ringserve.execution.ranks.channel import Channel, Kind
-from ringserve.step import CopySlots, Draw, Readout, ScoredToken, StepResult, ZeroBlocks
+from ringserve.step import (
+    CopySlots,
+    LogitsRequest,
+    SamplingMetadata,
+    ScoredToken,
+    StepResult,
+    ZeroBlocks,
+)
 
 
 def carried(arrays):
@@ -30,18 +37,22 @@ def numbers(rng, typecode="q", bits=62):
     return array(typecode, [rng.getrandbits(bits) for _ in range(rng.randrange(4))])
 
 
-def random_draw(rng):
+def random_sampling(rng):
     def value(default):
         if default is None:
             return rng.choice([None, numbers(rng, rng.choice("Iif"), 20)])
         return rng.randrange(1 << 40) if isinstance(default, int) else rng.random()
 
-    return Draw(**{field.name: value(field.default) for field in fields(Draw)})
+    return SamplingMetadata(
+        **{field.name: value(field.default) for field in fields(SamplingMetadata)}
+    )
 
 
 def random_batch(rng):
-    readouts = [
-        Readout(row, rng.choice([None, random_draw(rng)]), row - 1, rng.choice([None, 0, 5]))
+    logits_requests = [
+        LogitsRequest(
+            row, rng.choice([None, random_sampling(rng)]), row - 1, rng.choice([None, 0, 5])
+        )
         for row in range(rng.randrange(5))
     ]
     rope = np.float32([[rng.random() for _ in range(6)] for _ in range(3)])
@@ -49,7 +60,7 @@ def random_batch(rng):
         GroupBatch(numbers(rng), numbers(rng), numbers(rng), numbers(rng, "i", 31), rope)
         for _ in range(rng.randrange(1, 4))
     ]
-    return Batch(array("i", [7, 8, 9]), groups, readouts)
+    return Batch(array("i", [7, 8, 9]), groups, logits_requests)
 
 
 def comparable(batch):
@@ -68,10 +79,13 @@ def test_a_step_arrives_whole(seed):
 
 
 def test_a_rank_is_not_told_the_tokens_that_it_has_no_use_for():
-    batch = replace(random_batch(random.Random(0)), readouts=[Readout(2, Draw(), 77, 1)])
+    batch = replace(
+        random_batch(random.Random(0)),
+        logits_requests=[LogitsRequest(2, SamplingMetadata(), 77, 1)],
+    )
     message = wire.encode_edits([]) + wire.encode_batch(batch, token_ids=False, questions=False)
     _, arrived = wire.decode_step(carried(message))
-    assert (list(arrived.token_ids), arrived.readouts) == ([0, 0, 0], [Readout(2)])
+    assert (list(arrived.token_ids), arrived.logits_requests) == ([0, 0, 0], [LogitsRequest(2)])
 
 
 def test_a_result_arrives_whole():

@@ -14,7 +14,7 @@ class Machine:
     """A scheduler whose steps take 5 ms and a set time for each token."""
 
     def __init__(self):
-        limits = Limits(max_sequences=8, max_tokens=512, max_readouts=8, reservable_blocks=0)
+        limits = Limits(max_sequences=8, max_tokens=512, max_logits_requests=8, reservable_blocks=0)
         self.scheduler = Scheduler(BlockPool(100_000), limits)
         self.pacer = Pacer(self.scheduler.budget, TARGET)
 

@@ -20,7 +20,9 @@ class Walk:
         self.shape, self.origin, self.favourite = shape, origin, favourite
         self.layout = layout(windows)
         self.pool = BlockPool(1000)
-        limits = Limits(max_sequences=4, max_tokens=budget, max_readouts=4, reservable_blocks=800)
+        limits = Limits(
+            max_sequences=4, max_tokens=budget, max_logits_requests=4, reservable_blocks=800
+        )
         self.scheduler = Scheduler(self.pool, limits)
         self.ledger = Ledger(self.layout)
         self.ring = Ring(self.pool, self.layout, shape, origin)

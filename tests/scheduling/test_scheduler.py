@@ -19,13 +19,18 @@ MAX_LEN = 96
 
 
 class World:
-    def __init__(self, windows=(None,), spare=40, caching=False, seats=6, budget=24, readouts=8):
+    def __init__(
+        self, windows=(None,), spare=40, caching=False, seats=6, budget=24, logits_requests=8
+    ):
         self.layout = layout(windows)
         self.now = 0.0
         prefixes = PrefixCache(50, lambda: self.now) if caching else None
         self.pool = BlockPool(peak_blocks(self.layout, MAX_LEN, budget) + spare, prefixes)
         self.limits = Limits(
-            max_sequences=seats, max_tokens=budget, max_readouts=readouts, reservable_blocks=spare
+            max_sequences=seats,
+            max_tokens=budget,
+            max_logits_requests=logits_requests,
+            reservable_blocks=spare,
         )
         self.scheduler = Scheduler(self.pool, self.limits)
         self.ledger = Ledger(self.layout)
@@ -60,7 +65,8 @@ class World:
         assert len(slices) <= self.limits.max_sequences
         assert sum(piece.end - piece.start for piece in slices) <= self.limits.max_tokens
         assert (
-            sum(len(piece.scored) + piece.samples for piece in slices) <= self.limits.max_readouts
+            sum(len(piece.scored) + piece.samples for piece in slices)
+            <= self.limits.max_logits_requests
         )
         for piece in slices:
             self.computed += piece.end - piece.start
@@ -128,7 +134,7 @@ def test_no_block_leaks_or_is_written_while_shared_and_nothing_starves(seed):
         caching=seed % 2,
         seats=rng.choice([1, 3, 12]),
         budget=rng.choice([3, 24, 64]),
-        readouts=rng.choice([2, 8, 64]),
+        logits_requests=rng.choice([2, 8, 64]),
     )
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     to_score, cancelled = {}, set()

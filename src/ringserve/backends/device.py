@@ -14,8 +14,9 @@ class Launcher(Protocol):
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         """Queue a step, and return the call that waits for it. Collect steps in order.
 
-        A token id `~i` stands for the token that readout i of the step before draws. Cache edits
-        join the same queue. The batch's token ids and draws are not read after `launch` returns.
+        The token id `~i` is a placeholder for the token that logits request i of the previous
+        step samples. Cache edits join the same queue. The batch's token ids and sampling metadata
+        are not read after `launch` returns.
         """
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ringserve.config import CacheLayout, Dtype
-from ringserve.step import Readout, StepResult
+from ringserve.step import LogitsRequest, StepResult
 
 # Both belong to the backend that made them; a model only passes them on.
 Tensor = Any  # activations, one row per token of the step
@@ -68,7 +68,7 @@ class BackendOptions:
     quantization: str | None
     threads: int | None
     max_tokens: int  # in one step
-    max_readouts: int
+    max_logits_requests: int
     max_sequences: int = 256
     # These have no meaning on a CPU.
     device_index: int = 0  # which of the host's GPUs
@@ -114,7 +114,7 @@ class GroupBatch:
 class Batch:
     token_ids: "array[int]"  # int32; not numpy, which keeps small freed buffers unwiped
     groups: list[GroupBatch]
-    readouts: list[Readout]
+    logits_requests: list[LogitsRequest]
 
 
 class Operators(Protocol):
@@ -146,10 +146,10 @@ class Operators(Protocol):
         """
 
     def select_rows(self, x: Tensor) -> Tensor:
-        """Keep the rows that have a readout; later operators see only those."""
+        """Keep the rows that have a logits request; later operators see only those."""
 
     def sample(self, logits: Tensor, soft_cap: float | None) -> None:
-        """Answer the readouts. This ends the pass."""
+        """Answer the logits requests. This ends the pass."""
 
 
 class Backend(Protocol):

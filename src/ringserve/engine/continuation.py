@@ -8,7 +8,7 @@ from ringserve.engine.drafts import HISTORY, Drafter
 from ringserve.engine.draws import Draws
 from ringserve.engine.services import Services
 from ringserve.request import Completion, FinishReason, SamplingParams
-from ringserve.step import Readout
+from ringserve.step import LogitsRequest
 from ringserve.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from ringserve.text.grammar import Grammar
 from ringserve.text.stop_strings import StopScanner
@@ -64,16 +64,16 @@ class Continuation:
             and not self._draws.depend_on_output
         )
 
-    def readouts(self, row: int, draft: Sequence[int], carried: bool) -> list[Readout]:
+    def logits_requests(self, row: int, draft: Sequence[int], carried: bool) -> list[LogitsRequest]:
         """Each draw is the one that plain decoding would make there, so drafts change no token."""
         draws, grammar, index = self._draws, self._grammar, self.count + carried
         if draft and grammar is not None:
             grammar = grammar.copy()
-        readouts = []
+        logits_requests = []
         for place, guess in enumerate((*draft, None)):
             allowed = grammar.mask() if grammar else None
             draw = draws.draw(index + place, allowed)
-            readouts.append(Readout(row + place, draw, logprobs=self._params.logprobs))
+            logits_requests.append(LogitsRequest(row + place, draw, logprobs=self._params.logprobs))
             if guess is None or (
                 allowed is not None and not allowed[guess // 32] >> guess % 32 & 1
             ):
@@ -83,7 +83,7 @@ class Continuation:
                 grammar.accept(guess)
                 if grammar.finished:
                     break
-        return readouts
+        return logits_requests
 
     def draft(self) -> "array[int]":
         if self._drafter is None:

@@ -1,4 +1,4 @@
-"""Turns sampling parameters and the output so far into the Draw for the next token."""
+"""Turns sampling parameters and the output so far into the SamplingMetadata for the next token."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from ringserve.request import SamplingParams
-from ringserve.step import Draw
+from ringserve.step import SamplingMetadata
 
 _MASK = (1 << 64) - 1
 _GREEDY_BELOW = 1e-5  # a smaller temperature would overflow the logits
@@ -101,10 +101,10 @@ class Draws:
         twin.accept(token_id)
         return twin
 
-    def draw(self, index: int, allowed: "array[int] | None") -> Draw:
-        """The Draw for output token number `index`. With a mask, the grammar says when to stop."""
+    def draw(self, index: int, allowed: "array[int] | None") -> SamplingMetadata:
+        """How to sample output token `index`. With a mask, the grammar says when to stop."""
         params = self._params
-        draw = Draw(allowed=allowed)
+        draw = SamplingMetadata(allowed=allowed)
         if params.temperature >= _GREEDY_BELOW:
             draw.temperature, draw.min_p = params.temperature, params.min_p
             draw.top_k, draw.top_p = max(0, min(params.top_k, 1 << 30)), params.top_p

@@ -69,7 +69,7 @@ class Engine:
         limits = Limits(
             max_sequences=config.max_num_seqs,
             max_tokens=config.max_num_batched_tokens,
-            max_readouts=runner.max_readouts,
+            max_logits_requests=runner.max_logits_requests,
             reservable_blocks=capacity.reservable_blocks,
             long_rope_after=model.long_rope_threshold or UNBOUNDED,
             stages=runner.depth,

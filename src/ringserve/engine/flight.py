@@ -1,4 +1,4 @@
-"""One step on its way: the readouts that its tasks want, and the results handed back to them."""
+"""One step on its way: its logits requests, and the results handed back to its tasks."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from ringserve.errors import EngineError, RingserveError
 from ringserve.scheduling.scheduler import Scheduler
 from ringserve.scheduling.sequence import Sequence
 from ringserve.scheduling.slices import Slice
-from ringserve.step import Draw, Readout, ScoredToken, Step, StepResult
+from ringserve.step import LogitsRequest, SamplingMetadata, ScoredToken, Step, StepResult
 
 logger = logging.getLogger("ringserve")
 
@@ -24,7 +24,9 @@ class Sampler(Protocol):
     def can_be_carried(self) -> bool:
         """Whether the draw after the next is wanted, and does not depend on the next token."""
 
-    def readouts(self, row: int, draft: abc.Sequence[int], carried: bool) -> list[Readout]:
+    def logits_requests(
+        self, row: int, draft: abc.Sequence[int], carried: bool
+    ) -> list[LogitsRequest]:
         """One for the next token, and one after each token of the draft that could be drawn."""
 
     def draft(self) -> "array[int]":
@@ -48,7 +50,7 @@ class Task(Protocol):
 
 @dataclass(slots=True)
 class _Share:
-    """A slice's readouts: scores from `first`, and draws from `drawn` up to `last`."""
+    """A slice's logits requests: scores from `first`, and draws from `drawn` up to `last`."""
 
     piece: Slice
     task: Task
@@ -74,7 +76,7 @@ class Flight:
             row += piece.end - piece.start + len(piece.draft)
 
     def carried(self) -> dict[Sequence, int] | None:
-        """The readout that draws each sequence's token, if the next step need wait for none."""
+        """The request that samples each sequence's token, if the next step need wait for none."""
         places = {}
         for share in self._shares:
             piece, sampler = share.piece, share.task.sampler
@@ -99,21 +101,21 @@ class Flight:
                 share.task.fail(safe_error(error))
 
     def _add(self, piece: Slice, task: Task, row: int) -> None:
-        readouts, scored = self.step.readouts, piece.scored
-        share = _Share(piece, task, len(readouts), len(readouts) + len(scored))
+        logits_requests, scored = self.step.logits_requests, piece.scored
+        share = _Share(piece, task, len(logits_requests), len(logits_requests) + len(scored))
         if scored:
             targets = piece.sequence.tokens(scored.start + 1, scored.stop + 1)
             for place, target in enumerate(targets, row + scored.start - piece.start):
-                readouts.append(Readout(place, None, target, task.score_alternatives))
+                logits_requests.append(LogitsRequest(place, None, target, task.score_alternatives))
         if piece.samples:
             row += piece.end - piece.start - 1
             try:
                 assert task.sampler is not None
-                readouts += task.sampler.readouts(row, piece.draft, piece.carried)
+                logits_requests += task.sampler.logits_requests(row, piece.draft, piece.carried)
             except Exception as error:  # it is in the step already, so it ends after the step
                 share.failure = safe_error(error)
-                readouts.append(Readout(row, Draw()))
-        share.last = len(readouts)
+                logits_requests.append(LogitsRequest(row, SamplingMetadata()))
+        share.last = len(logits_requests)
         self.step.chunks += piece.chunks
         self._shares.append(share)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ringserve.config import EngineConfig
 from ringserve.errors import RequestError, StartupError
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.ranks.channel import zero
 from ringserve.execution.ranks.group import RankGroup
 from ringserve.execution.rope_table import RopeTable
@@ -44,7 +44,7 @@ class Runner:
         )
         # The most that one rank holds of a block.
         self.rank_block_bytes = max(each.layout(model, self.layout).block_bytes for each in shards)
-        self.max_readouts = workers.max_readouts
+        self.max_logits_requests = workers.max_logits_requests
         self.depth = workers.depth  # pipeline stages, each of which may have a step in flight
         self.overlaps = workers.overlaps  # one more may be, naming the tokens that the last draws
         self.on_gpu = workers.on_gpu
@@ -87,7 +87,7 @@ class Runner:
     def _launch(self, step: Step) -> Callable[[], StepResult]:
         if not step.chunks:
             return self._workers.launch(step.edits, None)
-        batch = lower(step, self._tables, self.layout.block_size)
+        batch = prepare_inputs(step, self._tables, self.layout.block_size)
         try:
             return self._workers.launch(step.edits, batch)
         finally:

@@ -19,7 +19,7 @@ from ringserve.models.weights import WeightSource
 from ringserve.step import CacheEdit, StepResult, ZeroBlocks
 
 _LOGITS_BYTES = 64 << 20
-_FEWEST_READOUTS = 64
+_MIN_LOGITS_REQUESTS = 64
 _GPU_SHARE = BackendOptions.gpu_memory_utilization
 
 
@@ -47,9 +47,9 @@ class Checkpoint:
         return cls(folder, model, weights, formats, layout)
 
 
-def max_readouts(config: EngineConfig, model: ModelConfig, on_gpu: bool) -> int:
+def max_logits_requests(config: EngineConfig, model: ModelConfig, on_gpu: bool) -> int:
     """How many rows of logits a step may have."""
-    affordable = max(_LOGITS_BYTES // (4 * model.vocab_size), _FEWEST_READOUTS)
+    affordable = max(_LOGITS_BYTES // (4 * model.vocab_size), _MIN_LOGITS_REQUESTS)
     if on_gpu:  # a large vocabulary must not cap the decode batch there
         affordable = max(affordable, config.max_num_seqs)
     return min(affordable, config.max_num_batched_tokens)
@@ -68,14 +68,16 @@ class Worker:
     ) -> None:
         """`connect` is given the backend's device, and returns the links to the other ranks."""
         model, formats = checkpoint.model, checkpoint.formats
-        self.max_readouts = max_readouts(config, model, resolve_backend(config.backend) == "cuda")
+        self.max_logits_requests = max_logits_requests(
+            config, model, resolve_backend(config.backend) == "cuda"
+        )
         self.layout = shard.layout(model, checkpoint.layout)
         options = BackendOptions(
             dtype=formats.dtype,
             quantization=formats.quantization,
             threads=config.threads,
             max_tokens=config.max_num_batched_tokens,
-            max_readouts=self.max_readouts,
+            max_logits_requests=self.max_logits_requests,
             max_sequences=config.max_num_seqs,
             device_index=device_index,
             gpu_memory_utilization=config.gpu_memory_utilization or _GPU_SHARE,

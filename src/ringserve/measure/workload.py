@@ -59,7 +59,7 @@ class Workload:
         self._vocab_size = vocab_size
 
     async def prepare(self, subject: Subject, work: Work) -> None:
-        """Fill the context, and rehearse, since a first call of each shape is often slow."""
+        """Fill the context, and warm up, since a first call of each shape is often slow."""
         sizes = self.sizes
         if work in RING_WORKS:
             ahead = sizes.decode_tokens if work == "decode" else sizes.prefill_tokens

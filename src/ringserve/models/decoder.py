@@ -61,7 +61,7 @@ class Decoder:
         if peers.send:
             ops.exchange(peers.send, residual)
             return
-        logits = ops.linear(ops.select_rows(x), self.head)  # [readouts, vocabulary]
+        logits = ops.linear(ops.select_rows(x), self.head)  # [logits requests, vocabulary]
         if peers.give_logits:
             ops.exchange(peers.give_logits, logits)
             return

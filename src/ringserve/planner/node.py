@@ -8,7 +8,7 @@ from ringserve.engine.capacity import Capacity
 from ringserve.engine.streams.opening import fit_ring
 from ringserve.errors import StartupError
 from ringserve.execution.memory import memory_limit
-from ringserve.execution.worker import max_readouts
+from ringserve.execution.worker import max_logits_requests
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats, choose_formats
 from ringserve.models.sharding import cache_layout, plan_shards
@@ -78,7 +78,7 @@ class Node:
         self._shards = plan_shards(model, self.tensor_size, self.pipeline_size)
         self._layout = layout = cache_layout(model, config.block_size, self.formats.cache_dtype)
         self.timing = Timing(model, self.formats, layout, hardware, self._shards)
-        self.max_readouts = max_readouts(config, model, hardware.is_gpu)
+        self.max_logits_requests = max_logits_requests(config, model, hardware.is_gpu)
         self.capacity = Capacity(
             config=config,
             layout=layout,

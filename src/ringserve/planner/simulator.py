@@ -143,7 +143,7 @@ class Server:
         limits = Limits(
             max_sequences=capacity.config.max_num_seqs,
             max_tokens=capacity.config.max_num_batched_tokens,
-            max_readouts=node.max_readouts,
+            max_logits_requests=node.max_logits_requests,
             reservable_blocks=capacity.reservable_blocks,
             long_rope_after=node.setup.shape.long_rope_threshold or UNBOUNDED,
         )

@@ -108,7 +108,7 @@ class Timing:
         # A pipeline takes the work in parts, and each stage reads its weights once for each part.
         parts = min(self._stages, sequences)
         tokens = sum(each.sequences * each.tokens for each in work) / parts
-        readouts = sum(each.sequences * each.samples for each in work) / parts
+        logits_requests = sum(each.sequences * each.samples for each in work) / parts
         keys = pairs = 0.0
         for window, layers in self._layers_by_window.items():
             for count, context, _, alike in work:
@@ -117,7 +117,7 @@ class Timing:
         share = self.efficiency
         return (
             max(self._read_body, tokens * self._multiply_body)
-            + (readouts and max(self._read_head, readouts * self._multiply_head))
+            + (logits_requests and max(self._read_head, logits_requests * self._multiply_head))
             + max(keys * self._read_key, pairs * self._attend_key) / parts
             + self._exchange(tokens)
             + share.per_step

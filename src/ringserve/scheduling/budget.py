@@ -41,36 +41,40 @@ class Budget:
 
         slices: list[Slice] = []
         seats = min(limits.max_sequences, -(-len(active) // limits.stages))
-        tokens, readouts, prefill = limits.max_tokens, limits.max_readouts, limits.max_tokens
+        tokens, logits_requests, prefill = (
+            limits.max_tokens,
+            limits.max_logits_requests,
+            limits.max_tokens,
+        )
         if prompts and any(sequence.decodes for sequence in active):
             prefill = self.prefill_tokens
         for sequence in ready:
-            if not tokens or not readouts or len(slices) == seats:
+            if not tokens or not logits_requests or len(slices) == seats:
                 break
             is_prompt = not sequence.in_flight and sequence.remaining > 1
             if is_prompt and not prefill:
                 continue
             sequence.last_served = self.tick()
-            piece = self._slice(sequence, min(tokens, prefill) if is_prompt else 1, readouts)
+            piece = self._slice(sequence, min(tokens, prefill) if is_prompt else 1, logits_requests)
             if piece is not None:
                 slices.append(piece)
                 tokens -= piece.end - piece.start
-                readouts -= len(piece.scored) + piece.samples
+                logits_requests -= len(piece.scored) + piece.samples
                 if is_prompt:
                     prefill -= piece.end - piece.start
                     self._steps_without_prefill = 0
         spare = MAX_TOKENS_WITH_DRAFTS - (limits.max_tokens - tokens)
-        self._add_drafts(slices, min(tokens, readouts, spare))
+        self._add_drafts(slices, min(tokens, logits_requests, spare))
         return slices
 
-    def _slice(self, sequence: Sequence, tokens: int, readouts: int) -> Slice | None:
+    def _slice(self, sequence: Sequence, tokens: int, logits_requests: int) -> Slice | None:
         if sequence.in_flight:
             start = sequence.known
             end = min(start + 1, self._horizon(sequence))
         else:
             start = sequence.computed
             end = start + min(sequence.remaining, tokens)
-            end = min(end, max(start, sequence.scored_from) + readouts)
+            end = min(end, max(start, sequence.scored_from) + logits_requests)
         if isinstance(sequence.memory, Ring):
             end = min(end, sequence.memory.limit(sequence.computed))
         return Slice(sequence, start, end) if end > start else None

@@ -83,7 +83,7 @@ class Scheduler:
         """Choose the next step. The pool's edits must run before it.
 
         A sequence that is in an uncommitted step sits this one out, unless `carried` names the
-        readout of the step before that draws its token.
+        logits request of the step before that draws its token.
         """
         carried = carried or {}
         if self.pool.prefixes is not None:

@@ -11,7 +11,7 @@ from ringserve.step import UNBOUNDED, Chunk
 class Limits:
     max_sequences: int  # in one step, and requests running
     max_tokens: int  # in one step
-    max_readouts: int  # in one step
+    max_logits_requests: int  # in one step
     reservable_blocks: int  # for rings; the rest of the pool fits the longest ordinary sequence
     long_rope_after: int = UNBOUNDED  # longer sequences use a longrope model's long factors
     stages: int = 1  # of a pipeline; the sequences are shared among this many steps

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import pytest
 
-from ringserve.step import Draw, Readout
+from ringserve.step import LogitsRequest, SamplingMetadata
 from tests.backends.cases.sampling import answer, sampler
 from tests.backends.cases.scenes import Scene, Sequence
 from tests.backends.rig import MAX_TOKENS, plain_step
@@ -34,19 +34,24 @@ class BadStepCases:
         assert not any(rig.backend.read_blocks(sequence.blocks))
 
     @pytest.mark.parametrize(
-        ("readout", "message"),
+        ("request", "message"),
         [
-            (Readout(1, Draw()), "not in the step"),
-            (Readout(0, target=10), "target in the vocabulary"),
-            (Readout(0, Draw(bias_ids=array("i", [10]), bias_values=array("f", [1]))), "outside"),
-            (Readout(0, Draw(seen_ids=array("i", [1]))), "differ in length"),
+            (LogitsRequest(1, SamplingMetadata()), "not in the step"),
+            (LogitsRequest(0, target=10), "target in the vocabulary"),
+            (
+                LogitsRequest(
+                    0, SamplingMetadata(bias_ids=array("i", [10]), bias_values=array("f", [1]))
+                ),
+                "outside",
+            ),
+            (LogitsRequest(0, SamplingMetadata(seen_ids=array("i", [1]))), "differ in length"),
         ],
     )
-    def test_a_bad_readout_is_refused(self, subject, readout, message):
+    def test_a_bad_logits_request_is_refused(self, subject, request, message):
         rig, logits = subject.rig(sampler(10)), np.eye(1, 10, 7, np.float32)
         with pytest.raises(ValueError, match=message):
-            answer(rig, logits, [readout])
-        assert answer(rig, logits, [Readout(0, Draw())])[0].token_id == 7
+            answer(rig, logits, [request])
+        assert answer(rig, logits, [LogitsRequest(0, SamplingMetadata())])[0].token_id == 7
 
     @pytest.mark.parametrize("tokens", [[5], [-1], [0] * (MAX_TOKENS + 1)])
     def test_bad_tokens_are_refused(self, subject, tokens):

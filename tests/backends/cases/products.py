@@ -15,7 +15,7 @@ def decode(codes):
     return torch.tensor(codes).view(torch.float8_e4m3fn).float().numpy()
 
 
-class Product:
+class Matmul:
     """A product of a random shape, which ends inside a tile in every direction more often than
     not."""
 
@@ -83,7 +83,7 @@ class ProductCases:
     @pytest.mark.parametrize("weights", WEIGHT_FORMATS)
     def test_product(self, subject, weights, activation):
         for rng in subject.generators():
-            product = Product(rng, subject, weights, activation)
+            product = Matmul(rng, subject, weights, activation)
             actual, expected = map(
                 product.run, subject.beside_reference(product.build, **product.options)
             )
@@ -91,7 +91,7 @@ class ProductCases:
 
     def test_the_largest_bytes_do_not_saturate_a_sum(self, subject):
         for rng in subject.generators():
-            product = Product(rng, subject, "int8")
+            product = Matmul(rng, subject, "int8")
             product.x = np.sign(product.x) * pick(rng, 1, np.sign(product.x), -np.sign(product.x))
             product.parts = [np.ones_like(part) * pick(rng, 1, -1) for part in product.parts]
             actual, expected = map(
@@ -104,7 +104,7 @@ class ProductCases:
     def test_a_product_feeds_the_next(self, subject, weights):
         """A backend may hand the first result over in a form of its own."""
         for rng in subject.generators():
-            first = Product(rng, subject, weights, "silu")
+            first = Matmul(rng, subject, weights, "silu")
             width = len(first.parts[0])
             down = normal(rng, 40, width)
             down = _fp8_matrix(rng, 40, width, width) if weights == "fp8" else down

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ringserve.step import Readout
+from ringserve.step import LogitsRequest
 from tests.backends.rig import ROUNDING, assert_within, normal, pick, plain_step
 
 
@@ -58,7 +58,7 @@ class RowCases:
         for rng in subject.generators():
             x = normal(rng, 50, 70)
             rows = sorted(rng.choice(50, rng.integers(1, 20), replace=False).tolist())
-            selected = rig.run(plain_step([0] * 50, map(Readout, rows)), x=x)["x"]
+            selected = rig.run(plain_step([0] * 50, map(LogitsRequest, rows)), x=x)["x"]
             assert np.array_equal(selected, x[rows])
 
     def test_exchange_changes_a_tensor_in_place_or_fills_a_new_one(self, subject):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.backends.cases.products import WEIGHT_FORMATS, Product
+from tests.backends.cases.products import WEIGHT_FORMATS, Matmul
 from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence
 from tests.backends.rig import normal, pick
 
@@ -30,7 +30,7 @@ class SameBitsCases:
     @pytest.mark.parametrize("weights", WEIGHT_FORMATS)
     def test_a_products_row_ignores_the_batch_and_the_threads(self, subject, weights, activation):
         for rng in subject.generators():
-            product = Product(rng, subject, weights, activation)
+            product = Matmul(rng, subject, weights, activation)
             product.x = normal(rng, 150, product.inputs)
             whole = product.run(replace(subject, threads=3).rig(product.build, **product.options))
             rig = replace(subject, threads=1).rig(product.build, **product.options)

@@ -23,7 +23,7 @@ from triton.compiler import CompiledKernel
 
 from benchmarks.gpu import model_of
 from ringserve.backends.cuda.backend import CudaBackend
-from ringserve.backends.cuda.gpu import Card
+from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.interpreter import Interpreter
 from ringserve.backends.cuda.kernels.launch import Launch
 from ringserve.backends.protocol import BackendOptions, Fp8Matrix
@@ -36,9 +36,9 @@ LLAMA_70B = {
     **{"num_hidden_layers": 1, "max_position_embeddings": 8192, "tie_word_embeddings": False},
 }
 CARDS = {
-    80: Card(name="A100", capability=80, multiprocessors=108, shared_memory=163 << 10),
-    89: Card(name="L40S", capability=89, multiprocessors=142, shared_memory=99 << 10),
-    90: Card(name="H100", capability=90, multiprocessors=132, shared_memory=227 << 10),
+    80: DeviceProperties(name="A100", capability=80, multiprocessors=108, shared_memory=163 << 10),
+    89: DeviceProperties(name="L40S", capability=89, multiprocessors=142, shared_memory=99 << 10),
+    90: DeviceProperties(name="H100", capability=90, multiprocessors=132, shared_memory=227 << 10),
 }
 GEMMA = {"model_type": "gemma2", "head_dim": 256, "query_pre_attn_scalar": 256}
 GEMMA |= {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
@@ -111,7 +111,7 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
     shard = plan_shards(config, ranks)[0]
     layout = shard.layout(config, cache_layout(config, 16, cache or dtype))
     options = BackendOptions(
-        dtype=dtype, quantization=quantization, threads=1, max_tokens=2048, max_readouts=256
+        dtype=dtype, quantization=quantization, threads=1, max_tokens=2048, max_logits_requests=256
     )
     scaled_mm = device.card.capability >= 90 and dtype == "bfloat16"
     backend = CudaBackend(replace(options, enforce_eager=True), device, scaled_mm=scaled_mm)
@@ -126,8 +126,8 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
 def compile_every_shape(device, backend):
     rotary = (backend.cache.layout.head_size,) * len(backend.cache.layout.group_windows)
     for tokens in (1, 3, 17, 33, 70, 200, 300, 1000):
-        for readouts in {0, min(tokens, 20), min(tokens, 256)}:
-            shape = backend.steps.shapes.fit([tokens], readouts, rotary, probes=tokens < 99)
+        for logits_requests in {0, min(tokens, 20), min(tokens, 256)}:
+            shape = backend.steps.shapes.fit([tokens], logits_requests, rotary, probes=tokens < 99)
             device.queue(backend.steps.plan(shape).calls)
     backend.copy_slots(range(16), range(16, 32))
     backend.zero_blocks(range(32))

@@ -42,7 +42,7 @@ class PaddedRig(Rig):
         return ops.exchange(link, None, width)
 
     def run(self, step, **inputs):
-        rows = len(step.readouts) or sum(len(chunk.token_ids) for chunk in step.chunks)
+        rows = len(step.logits_requests) or sum(len(chunk.token_ids) for chunk in step.chunks)
         return {name: x[:rows] for name, x in super().run(step, **inputs).items()}
 
 

@@ -7,7 +7,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from ringserve.backends.cuda.gpu import Card, Gpu, Memory, has_gpu
+from ringserve.backends.cuda.gpu import DeviceProperties, Gpu, Memory, has_gpu
 from ringserve.errors import StartupError
 from tests.backends.cuda.subjects import interpreter_only
 
@@ -36,7 +36,9 @@ def cuda(monkeypatch):
 def test_the_card_and_its_memory(cuda):
     gpu = Gpu(0)
     assert has_gpu()
-    assert gpu.card == Card(name="H100", capability=90, multiprocessors=132, shared_memory=232448)
+    assert gpu.card == DeviceProperties(
+        name="H100", capability=90, multiprocessors=132, shared_memory=232448
+    )
     cuda.mem_get_info.return_value = 600, 1000
     assert gpu.memory() == Memory(total=1000, free=600, taken=300, passing=20)
 

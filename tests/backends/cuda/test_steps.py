@@ -12,12 +12,12 @@ from ringserve.backends.cuda.memory import pool_bytes
 from ringserve.backends.cuda.shapes import Shapes
 from ringserve.backends.torch import TorchBackend
 from ringserve.errors import StartupError
-from ringserve.step import Draw
+from ringserve.step import SamplingMetadata
 from tests.backends.cuda.subjects import ON_GPU, interpreter_only, make_backend, open_device
 from tests.backends.cuda.tiny import LAYOUT, OPTIONS, Tiny, assert_same
 
 EVERY_TOKEN = array("i", range(200))
-LARGEST_DRAW = Draw(
+LARGEST_SAMPLING = SamplingMetadata(
     allowed=array("I", [0xFFFFFFFE] * 7),
     bias_ids=EVERY_TOKEN,
     bias_values=array("f", [0.5] * 200),
@@ -93,7 +93,9 @@ def test_a_step_takes_its_tokens_from_the_one_in_flight(tiny, reference):
 
 
 def test_a_failed_draw_is_carried_as_token_0(tiny, reference):
-    first = tiny.backend.launch(tiny.batch([3], draw=Draw(allowed=array("I", [0] * 7))))
+    first = tiny.backend.launch(
+        tiny.batch([3], sampling=SamplingMetadata(allowed=array("I", [0] * 7)))
+    )
     second = tiny.backend.launch(tiny.batch([~0]))
     assert first().tokens[0].token_id == -1
     reference.run([3])
@@ -102,12 +104,14 @@ def test_a_failed_draw_is_carried_as_token_0(tiny, reference):
 
 def test_buffers_that_grow_under_a_step_in_flight_lose_nothing(tiny, reference):
     first = tiny.backend.launch(tiny.batch([3]))
-    batch = tiny.batch([~0], *[[5]] * 7, draw=LARGEST_DRAW, probe=True)
+    batch = tiny.batch([~0], *[[5]] * 7, sampling=LARGEST_SAMPLING, probe=True)
     second = tiny.backend.launch(batch)
     (token,) = reference.run([3])
     assert_same(first().tokens, [token])
     result = second()
-    assert_same(result.tokens, reference.run([token.token_id], *[[5]] * 7, draw=LARGEST_DRAW))
+    assert_same(
+        result.tokens, reference.run([token.token_id], *[[5]] * 7, sampling=LARGEST_SAMPLING)
+    )
     assert [sum(mass) for mass in result.attention] == pytest.approx([4] * 8, abs=0.01)
     assert_same(tiny.run([9]), reference.run([9]))
 
@@ -119,7 +123,7 @@ def test_after_start_up_a_step_allocates_nothing_and_waits_once():
     device.waits, allocated = 0, len(device.tensors)
     full = [[1] * 41, *[[2]] * 7]
     for runs, probe in ((full, True), (full[1:], False), ([[1], [2] * 33], False), ([[3]], False)):
-        batch = tiny.batch(*runs, draw=LARGEST_DRAW, probe=probe)
+        batch = tiny.batch(*runs, sampling=LARGEST_SAMPLING, probe=probe)
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("error")
         try:
@@ -134,9 +138,9 @@ def test_after_start_up_a_step_allocates_nothing_and_waits_once():
 @interpreter_only
 def test_the_pool_takes_what_the_largest_step_leaves():
     device = Interpreter(total_memory=64 << 20)
-    options = replace(OPTIONS, max_tokens=4, max_readouts=4, gpu_memory_utilization=0.97)
+    options = replace(OPTIONS, max_tokens=4, max_logits_requests=4, gpu_memory_utilization=0.97)
     tiny = Tiny(make_backend(options, device), profile=True)
-    tiny.run([1], [2], [3], [4], draw=LARGEST_DRAW)
+    tiny.run([1], [2], [3], [4], sampling=LARGEST_SAMPLING)
     memory = device.memory()
     reserved = memory.total // 32
     assert 0 <= 0.97 * memory.total - reserved - memory.taken < LAYOUT.block_bytes + 4096
@@ -173,7 +177,7 @@ def test_wiping_leaves_nothing_of_a_step_on_the_device_or_the_host():
     device = Watched(open_device())
     tiny = Tiny(make_backend(OPTIONS, device))
     weights = [tensor for tensor in device.tensors if tensor.any()]
-    tiny.run([1] * 33, *[[2]] * 7, draw=LARGEST_DRAW, probe=True)
+    tiny.run([1] * 33, *[[2]] * 7, sampling=LARGEST_SAMPLING, probe=True)
     tiny.run([3])
     written = [t for t in device.tensors + device.host_tensors if not any(t is w for w in weights)]
     assert sum(bool(tensor.any()) for tensor in written) > 8
@@ -197,10 +201,12 @@ def _spoil(name, index, value):
         _spoil("slots", 0, 32 * 16),
         _spoil("blocks", 1, -1),
         _spoil("segments", 1, 65),
-        lambda batch: setattr(batch.readouts[0], "row", 1),
-        lambda batch: setattr(batch.readouts[0], "logprobs", 21),
-        lambda batch: setattr(batch.readouts[0], "draw", Draw(allowed=array("I", [1]))),
-        lambda batch: batch.readouts.extend(batch.readouts * 8),
+        lambda batch: setattr(batch.logits_requests[0], "row", 1),
+        lambda batch: setattr(batch.logits_requests[0], "logprobs", 21),
+        lambda batch: setattr(
+            batch.logits_requests[0], "sampling", SamplingMetadata(allowed=array("I", [1]))
+        ),
+        lambda batch: batch.logits_requests.extend(batch.logits_requests * 8),
     ],
 )
 def test_a_step_that_would_stray_never_reaches_the_device(tiny, spoil):
@@ -216,15 +222,17 @@ def test_a_step_that_would_stray_never_reaches_the_device(tiny, spoil):
     "limits", [(1, 1, 1), (7, 3, 256), (300, 130, 5), (2048, 256, 256), (8192, 1000, 1000)]
 )
 def test_every_step_fits_its_shape_and_every_graph_is_captured_at_start_up(limits):
-    tokens, readouts, sequences = limits
-    options = replace(OPTIONS, max_tokens=tokens, max_readouts=readouts, max_sequences=sequences)
+    tokens, logits_requests, sequences = limits
+    options = replace(
+        OPTIONS, max_tokens=tokens, max_logits_requests=logits_requests, max_sequences=sequences
+    )
     shapes = Shapes(options)
     warm = shapes.for_warming_up((8,))
     assert len(warm) <= 25
     for count in range(1, tokens + 1):
-        for wanted in (0, min(count, readouts)):
+        for wanted in (0, min(count, logits_requests)):
             shape = shapes.fit([32] * (count // 32) + [count % 32], wanted, (8,))
             assert count <= shape.short_tokens <= shape.tokens <= min(tokens, 2 * count)
-            assert wanted <= shape.readouts <= readouts
+            assert wanted <= shape.logits_requests <= logits_requests
             assert shape in warm or not shapes.is_decode(shape)
             assert shapes.is_decode(shape) or count > min(sequences, 512)

@@ -7,11 +7,11 @@ import numpy as np
 
 from benchmarks.gpu import LLAMA, model_of
 from ringserve.backends.protocol import BackendOptions
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
 from ringserve.models.loader import load_decoder
 from ringserve.models.sharding import cache_layout
-from ringserve.step import Chunk, Draw, Readout, Segment, Step
+from ringserve.step import Chunk, LogitsRequest, SamplingMetadata, Segment, Step
 from tests.backends.rig import normal
 
 SETTINGS = LLAMA | {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96}
@@ -19,7 +19,12 @@ SETTINGS |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_he
 MODEL = model_of(SETTINGS)
 LAYOUT = cache_layout(MODEL, 16, "float16")
 OPTIONS = BackendOptions(
-    dtype="float16", quantization=None, threads=1, max_tokens=48, max_readouts=8, max_sequences=8
+    dtype="float16",
+    quantization=None,
+    threads=1,
+    max_tokens=48,
+    max_logits_requests=8,
+    max_sequences=8,
 )
 BLOCKS_EACH = 4
 
@@ -47,7 +52,7 @@ class Tiny:
         backend.allocate_cache(LAYOUT, self.num_blocks)
         backend.compile(forward)
 
-    def batch(self, *runs, draw=None, probe=False):
+    def batch(self, *runs, sampling=None, probe=False):
         """The n-th run of token ids continues sequence n, and ends with a draw."""
         step, row = Step(), -1
         for number, ids in enumerate(runs):
@@ -56,8 +61,10 @@ class Tiny:
             blocks = array("i", range(number * BLOCKS_EACH, (number + 1) * BLOCKS_EACH))
             segment = Segment(blocks, 0, start + len(ids), start)
             step.chunks.append(Chunk(ids, start, [[segment]], probe=probe))
-            step.readouts.append(Readout(row, draw or Draw(), logprobs=0))
-        return lower(step, [RopeTable(MODEL.groups[0].rope)], LAYOUT.block_size)
+            step.logits_requests.append(
+                LogitsRequest(row, sampling or SamplingMetadata(), logprobs=0)
+            )
+        return prepare_inputs(step, [RopeTable(MODEL.groups[0].rope)], LAYOUT.block_size)
 
     def run(self, *runs, **options):
         return self.backend.run(self.batch(*runs, **options)).tokens

@@ -35,8 +35,8 @@ class RemoteExecutor:
     def read_blocks(self, blocks):
         return bytes(self._call("read_blocks", list(blocks))[0])
 
-    def run(self, token_ids, groups, readouts, results, exchange):
-        arguments = (token_ids, len(groups), *groups, readouts, results)
+    def run(self, token_ids, groups, logits_requests, results, exchange):
+        arguments = (token_ids, len(groups), *groups, logits_requests, results)
         filled = self._call("run", *arguments, exchange=exchange)
         for result, data in zip(results, filled, strict=True):
             memoryview(result).cast("B")[:] = data

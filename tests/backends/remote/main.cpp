@@ -95,7 +95,7 @@ void run(Executor& executor, Message& in) {
     in.unpack(group.slots, group.chunks, group.segments, group.blocks, group.rope);
     group.rotary_size = in.number();
   }
-  in.unpack(step.readouts, step.allowed, step.bias_ids, step.bias_values, step.seen_ids,
+  in.unpack(step.logits_requests, step.allowed, step.bias_ids, step.bias_values, step.seen_ids,
             step.seen_counts, step.result_ids, step.result_logprobs, step.ranks, step.attention);
   try {
     executor.run(step, exchange);

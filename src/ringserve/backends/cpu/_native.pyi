@@ -11,7 +11,13 @@ def wipe_stack() -> None: ...
 
 class Executor:
     def __init__(
-        self, kernel_set: str, number_format: str, threads: int, tokens: int, readouts: int, /
+        self,
+        kernel_set: str,
+        number_format: str,
+        threads: int,
+        tokens: int,
+        logits_requests: int,
+        /,
     ) -> None: ...
     def add_vector(self, values: _Buffer, /) -> int: ...
     def add_matrix(
@@ -43,7 +49,7 @@ class Executor:
         self,
         token_ids: _Buffer,
         groups: list[_Group],
-        readouts: tuple[_Buffer, ...],
+        logits_requests: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
         exchange: Callable[[int, int, memoryview | None, memoryview], None],
         /,
@@ -62,7 +68,7 @@ class Pending:
         executor: Executor,
         token_ids: _Buffer,
         groups: list[_Group],
-        readouts: tuple[_Buffer, ...],
+        logits_requests: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
         carried: _Buffer,
         /,

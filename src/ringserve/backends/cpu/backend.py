@@ -9,7 +9,7 @@ import numpy as np
 from ringserve.backends.cpu import _native
 from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
 from ringserve.backends.cpu.native_step import NativeStep
-from ringserve.backends.cpu.plan import Exchange, Matrix, Recorder, Vector
+from ringserve.backends.cpu.plan import LinkCall, Matrix, Recorder, Vector
 from ringserve.backends.protocol import (
     BackendOptions,
     Batch,
@@ -39,7 +39,7 @@ class CpuBackend:
                 options.quantization or options.dtype,
                 threads,
                 options.max_tokens,
-                options.max_readouts,
+                options.max_logits_requests,
             )
         except (ValueError, RuntimeError) as error:
             raise StartupError(
@@ -49,7 +49,7 @@ class CpuBackend:
         self.description = f"cpu ({kernel_set}, {threads} thread{'s' * (threads != 1)})"
         self.weight_bytes = 0
         self._layout: CacheLayout | None = None
-        self._exchanges: list[Exchange] = []
+        self._exchanges: list[LinkCall] = []
         self._vocab_size = 0
         self._threads = threads
         self._newest: Callable[[], NativeStep | None] = lambda: None  # until it is collected
@@ -124,7 +124,7 @@ class CpuBackend:
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         step, token_ids = NativeStep(batch, self._vocab_size), batch.token_ids[:]
         before = self._newest()
-        carried = b"" if before is None else before.readouts.carry(token_ids)
+        carried = b"" if before is None else before.logits_requests.carry(token_ids)
         pending = _native.Pending(self._executor, token_ids, *step.arrays, carried)
         self._newest = weakref.ref(step)
 

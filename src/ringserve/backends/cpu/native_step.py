@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ringserve.backends.cpu.readouts import Readouts
+from ringserve.backends.cpu.logits_requests import LogitsRequests
 from ringserve.backends.protocol import CHUNK_COLUMNS, SEGMENT_COLUMNS, Batch, GroupBatch
 from ringserve.step import StepResult
 
@@ -14,7 +14,7 @@ _PROBE = CHUNK_COLUMNS.index("probe")
 
 class NativeStep:
     def __init__(self, batch: Batch, vocab_size: int) -> None:
-        self.readouts = Readouts(batch.readouts, vocab_size)
+        self.logits_requests = LogitsRequests(batch.logits_requests, vocab_size)
         self._bounds = [0, *accumulate(_probed_keys(batch.groups[0]))] if batch.groups else [0]
         self._masses = array("f", [0]) * self._bounds[-1]
         groups = [
@@ -28,11 +28,15 @@ class NativeStep:
             )
             for group in batch.groups
         ]
-        self.arrays = (groups, self.readouts.inputs, (*self.readouts.results, self._masses))
+        self.arrays = (
+            groups,
+            self.logits_requests.inputs,
+            (*self.logits_requests.results, self._masses),
+        )
 
     def result(self) -> StepResult:
         runs = pairwise(self._bounds)
-        return StepResult(self.readouts.answers(), [self._masses[a:b] for a, b in runs])
+        return StepResult(self.logits_requests.answers(), [self._masses[a:b] for a, b in runs])
 
 
 def _probed_keys(group: GroupBatch) -> list[int]:

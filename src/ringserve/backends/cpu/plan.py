@@ -41,7 +41,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class LinkCall:
     index: int
     link: Link
     source_width: int
@@ -65,7 +65,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Tensor:
     width: int
-    selected: bool  # has a row for each readout, not for each token
+    selected: bool  # has a row for each logits request, not for each token
     floats: Buffer
     packed: Buffer | None  # as a product reads it; None once the floats have changed in place
 
@@ -76,7 +76,7 @@ class Operation:
     source: Tensor | None = None
     residual: Tensor | None = None
     result: Tensor | None = None
-    weight: Vector | Matrix | Exchange | None = None
+    weight: Vector | Matrix | LinkCall | None = None
     activation: Activation = "silu"
     layer: AttentionLayer | None = None
     scale: float = 1.0
@@ -120,7 +120,7 @@ class Recorder:
     def __init__(self, layout: CacheLayout | None) -> None:
         self._layout = layout
         self._operations: list[Operation] = []
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[LinkCall] = []
         self.vocab_size = 0
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
@@ -196,7 +196,7 @@ class Recorder:
             result = Tensor(x.width, x.selected, x.floats, Buffer())
         else:
             raise ValueError("an exchange needs a tensor or a width")
-        exchange = Exchange(len(self.exchanges), link, x.width if x else 0, result.width)
+        exchange = LinkCall(len(self.exchanges), link, x.width if x else 0, result.width)
         self.exchanges.append(exchange)
         self._record(Operation(kind=Kind.EXCHANGE, source=x, result=result, weight=exchange))
         return result

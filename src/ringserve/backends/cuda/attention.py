@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringserve.backends.cuda.cache import Cache
-from ringserve.backends.cuda.gpu import Card
+from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.kernels.attention import merge_splits, paged_attention, probe_attention
 from ringserve.backends.cuda.kernels.launch import Launch, launch, power_of_two
 from ringserve.backends.cuda.shapes import SHORT_CHUNK, Shape, Tile, Tiling
@@ -22,7 +22,7 @@ _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.f
 
 @dataclass(frozen=True)
 class Attention:
-    card: Card
+    card: DeviceProperties
     cache: Cache
     workspace: Workspace
     shape: Shape

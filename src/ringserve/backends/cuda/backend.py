@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ringserve.backends.cuda import readouts
+from ringserve.backends.cuda import logits_requests
 from ringserve.backends.cuda.cache import Cache
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.memory import naming_shortage, pool_bytes
@@ -32,7 +32,7 @@ class CudaBackend:
         self._options = options
         self._device = device
         self._scaled_mm = scaled_mm
-        self._workspace = Workspace(device, options.max_readouts)
+        self._workspace = Workspace(device, options.max_logits_requests)
         self._profiled = False
         self.device = str(device.place)
         launching = "eager" if options.enforce_eager else "CUDA graphs"
@@ -126,13 +126,13 @@ class CudaBackend:
         sequences = min(options.max_sequences, options.max_tokens)
         words = plan.sections.size + sequences * _TABLE_WORDS_PER_SEQUENCE
         words += options.max_tokens * _ROPE_ROWS_PER_TOKEN * sum(rotary)
-        words += options.max_readouts * readouts.most_words(plan.vocab_size or 0)
+        words += options.max_logits_requests * logits_requests.most_words(plan.vocab_size or 0)
         self.steps.reserve(words, sequences * _MASS_WORDS_PER_SEQUENCE)
 
     def _warm_up(self) -> None:
         """Compile every kernel and capture every graph now, so that no request waits for it."""
         for shape in self.steps.shapes.for_warming_up(self._rotary_sizes()):
-            self.steps.rehearse(shape)
+            self.steps.warm_up(shape)
         self.cache.copy_slots([0], [0])
         self.cache.zero_blocks([0])
         self._device.mark()()

@@ -15,7 +15,7 @@ _DRIVERS_SHARED_MEMORY = 1024  # of each program
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class DeviceProperties:
     name: str
     capability: int  # 90 for sm_90
     multiprocessors: int
@@ -38,7 +38,7 @@ class Memory:
 class Device(Protocol):
     """One queue of work, which runs in order but not at once."""
 
-    card: Card
+    card: DeviceProperties
     place: torch.device
 
     def activate(self) -> None:
@@ -82,7 +82,7 @@ class Gpu:
         self.place = torch.device("cuda", index)
         self.activate()
         properties = torch.cuda.get_device_properties(index)
-        self.card = Card(
+        self.card = DeviceProperties(
             name=properties.name,
             capability=10 * properties.major + properties.minor,
             multiprocessors=properties.multi_processor_count,

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringserve.backends.cuda.gpu import Call, Capture, Card, Memory
+from ringserve.backends.cuda.gpu import Call, Capture, DeviceProperties, Memory
 
-CARD = Card(name="Triton's interpreter", capability=90, multiprocessors=2, shared_memory=227 << 10)
+CARD = DeviceProperties(
+    name="Triton's interpreter", capability=90, multiprocessors=2, shared_memory=227 << 10
+)
 
 
 class Interpreter:
@@ -23,7 +25,7 @@ class Interpreter:
 
     place = torch.device("cpu")
 
-    def __init__(self, card: Card = CARD, total_memory: int = 1 << 30) -> None:
+    def __init__(self, card: DeviceProperties = CARD, total_memory: int = 1 << 30) -> None:
         self.card = card
         self._total_memory = total_memory
         self._tensors: list[weakref.ref[Tensor]] = []

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ringserve.backends.cuda.attention import Attention
 from ringserve.backends.cuda.cache import Cache
-from ringserve.backends.cuda.gpu import Call, Card
+from ringserve.backends.cuda.gpu import Call, DeviceProperties
 from ringserve.backends.cuda.kernels import rope, rows
 from ringserve.backends.cuda.kernels.matmul import matmul
-from ringserve.backends.cuda.kernels.records import ANSWER_SIZE, READOUT_SIZE
+from ringserve.backends.cuda.kernels.records import ANSWER_SIZE, REQUEST_SIZE
 from ringserve.backends.cuda.kernels.sampling import sample
 from ringserve.backends.cuda.shapes import Shape, Tiling, spare_splits
 from ringserve.backends.cuda.staging import Sections
@@ -26,7 +26,7 @@ class Setting:
     """What all of a backend's plans share."""
 
     options: BackendOptions
-    card: Card
+    card: DeviceProperties
     cache: Cache
     workspace: Workspace
     scaled_mm: bool  # whether torch._scaled_mm may be used
@@ -122,10 +122,10 @@ class Plan:
         return target
 
     def select_rows(self, x: Rows) -> Rows:
-        most, width = self._setting.options.max_readouts, x.tensor.shape[1]
-        kept = self._workspace.rows(self._shape.readouts, most, width, x.tensor.dtype)
+        most, width = self._setting.options.max_logits_requests, x.tensor.shape[1]
+        kept = self._workspace.rows(self._shape.logits_requests, most, width, x.tensor.dtype)
         kept.are_read_out = True
-        chosen = self._workspace.inputs[self.sections.readouts][:: int(READOUT_SIZE)]
+        chosen = self._workspace.inputs[self.sections.logits_requests][:: int(REQUEST_SIZE)]
         self.calls.append(rows.gather(x.tensor, chosen, kept.tensor))
         return kept
 
@@ -133,8 +133,10 @@ class Plan:
         self.vocab_size = logits.tensor.shape[1]
         scratch = self._like(logits, dtype=torch.float32).tensor
         inputs, answers = self._workspace.inputs, self._workspace.outputs
-        readouts = inputs[self.sections.readouts]
-        self.calls.append(sample(logits.tensor, soft_cap, scratch, inputs, readouts, answers))
+        logits_requests = inputs[self.sections.logits_requests]
+        self.calls.append(
+            sample(logits.tensor, soft_cap, scratch, inputs, logits_requests, answers)
+        )
 
     def _multiply(self, x: Tensor, weight: Matrix, out: Tensor) -> Call:
         if weight.scales is not None or out.dtype != x.dtype:

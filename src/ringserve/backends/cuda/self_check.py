@@ -52,7 +52,9 @@ class Fault:
 
 def find_faults(options: BackendOptions, device: Device, scaled_mm: bool) -> Iterator[Fault]:
     """The trials use the model's dtype, head size and cache format, but none of its weights."""
-    small = replace(options, max_tokens=trials.MOST_TOKENS, max_readouts=trials.MOST_READOUTS)
+    small = replace(
+        options, max_tokens=trials.MOST_TOKENS, max_logits_requests=trials.MAX_LOGITS_REQUESTS
+    )
     layout = options.layout or CacheLayout((None,), 1, 2, 64, 16, options.dtype)
     layout = replace(layout, group_windows=(None,), layers_per_group=1, num_kv_heads=2)
     for name, trial in TRIALS.items():

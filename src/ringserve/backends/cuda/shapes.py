@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ringserve.backends.cuda.gpu import Card
+from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.kernels.launch import ceil_div, power_of_two
 from ringserve.backends.protocol import BackendOptions
 from ringserve.config import CacheLayout
@@ -21,7 +21,7 @@ class Shape:
 
     tokens: int
     short_tokens: int  # those of short chunks
-    readouts: int
+    logits_requests: int
     rotary: tuple[int, ...]  # each layer group's rotary size
     prefill: bool  # it has a chunk that is not short
     probes: bool
@@ -34,20 +34,28 @@ class Shapes:
         self._most_decoded = _padded(decode_batch, options.max_tokens)
 
     def fit(
-        self, chunks: Sequence[int], readouts: int, rotary: tuple[int, ...], probes: bool = False
+        self,
+        chunks: Sequence[int],
+        logits_requests: int,
+        rotary: tuple[int, ...],
+        probes: bool = False,
     ) -> Shape:
         """The shape for chunks of these lengths."""
         options, total = self._options, sum(chunks)
-        if total > options.max_tokens or readouts > options.max_readouts:
-            raise ValueError("the step has more tokens or readouts than the backend was made for")
+        if total > options.max_tokens or logits_requests > options.max_logits_requests:
+            raise ValueError(
+                "the step has more tokens or logits requests than the backend was made for"
+            )
         tokens = _padded(total, options.max_tokens)
         short = sum(length for length in chunks if length <= SHORT_CHUNK)
         if short == total and tokens <= self._most_decoded:  # each size then needs only one graph
-            return Shape(tokens, tokens, min(tokens, options.max_readouts), rotary, False, probes)
+            return Shape(
+                tokens, tokens, min(tokens, options.max_logits_requests), rotary, False, probes
+            )
         # Coarsely, so that steps beside a long prompt keep finding the same plan.
         short_tokens = min(tokens, power_of_two(short, 16))
-        readouts = min(options.max_readouts, power_of_two(readouts, 16))
-        return Shape(tokens, short_tokens, readouts, rotary, short < total, probes)
+        logits_requests = min(options.max_logits_requests, power_of_two(logits_requests, 16))
+        return Shape(tokens, short_tokens, logits_requests, rotary, short < total, probes)
 
     def is_decode(self, shape: Shape) -> bool:
         """Whether steps of this shape are worth a CUDA graph."""
@@ -55,12 +63,12 @@ class Shapes:
 
     def largest(self, rotary: tuple[int, ...]) -> Shape:
         tokens = self._options.max_tokens
-        return Shape(tokens, tokens, self._options.max_readouts, rotary, True, True)
+        return Shape(tokens, tokens, self._options.max_logits_requests, rotary, True, True)
 
     def for_warming_up(self, rotary: tuple[int, ...]) -> list[Shape]:
         """Between them they need every buffer, every compiled kernel and every graph."""
         counts = range(max(self._most_decoded, min(64, self._options.max_tokens)), 0, -1)
-        most = self._options.max_readouts
+        most = self._options.max_logits_requests
         shapes = (self.fit([1] * count, min(count, most), rotary) for count in counts)
         return [self.largest(rotary), *dict.fromkeys(shapes)]
 
@@ -87,7 +95,9 @@ class Tiling:
     prefill: Tile
 
     @classmethod
-    def choose(cls, card: Card, layout: CacheLayout, heads: int, number_bytes: int) -> "Tiling":
+    def choose(
+        cls, card: DeviceProperties, layout: CacheLayout, heads: int, number_bytes: int
+    ) -> "Tiling":
         group = heads // layout.num_kv_heads
         number_bytes = 4 if layout.dtype == "float32" else number_bytes
         vector_bytes = power_of_two(layout.head_size, 64) * number_bytes
@@ -104,6 +114,6 @@ class Tiling:
         return cls(decode=tile(16, 4), prefill=tile(tall, 8 if tall > 16 else 4))
 
 
-def spare_splits(card: Card, layout: CacheLayout) -> int:
+def spare_splits(card: DeviceProperties, layout: CacheLayout) -> int:
     """How many decode tiles, beyond one for each token, it takes to fill the card."""
     return ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, layout.num_kv_heads)

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ringserve.backends.cuda.gpu import Device
-from ringserve.backends.cuda.kernels.records import MERGE_SIZE, READOUT_SIZE, TILE_SIZE, TOKEN_SIZE
+from ringserve.backends.cuda.kernels.records import MERGE_SIZE, REQUEST_SIZE, TILE_SIZE, TOKEN_SIZE
 from ringserve.backends.cuda.shapes import Shape
 
 Words = npt.NDArray[np.int32]
@@ -33,7 +33,7 @@ class Sections:
         self.size = 0
         self.probes = self._take(2)  # the address of their records, and their number
         self.token_ids = self._take(shape.tokens)
-        self.readouts = self._take(shape.readouts * int(READOUT_SIZE))
+        self.logits_requests = self._take(shape.logits_requests * int(REQUEST_SIZE))
         self.groups = [
             GroupSections(
                 tokens=self._take(shape.tokens * int(TOKEN_SIZE)),

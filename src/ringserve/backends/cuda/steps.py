@@ -10,9 +10,9 @@ import numpy as np
 
 from ringserve.backends.cuda.gpu import Call, Capture, Device
 from ringserve.backends.cuda.kernels.records import TOKEN_SIZE, TOKEN_SLOT
+from ringserve.backends.cuda.logits_requests import read_answers, write_logits_requests
 from ringserve.backends.cuda.packing import GroupPacker, columns
 from ringserve.backends.cuda.plan import Plan, Setting
-from ringserve.backends.cuda.readouts import read_answers, write_readouts
 from ringserve.backends.cuda.shapes import Shape, Shapes, spare_splits
 from ringserve.backends.cuda.staging import Sections, Staging
 from ringserve.backends.device import MAX_IN_FLIGHT
@@ -43,7 +43,7 @@ class Steps:
         # No reference to self, so that dropping it frees the graphs and the pool at once.
         self._record = lru_cache(_KEPT_PLANS)(partial(_record, setting, forward))
         self._lanes = deque(_Lane(Staging(device), Staging(device)) for _ in range(MAX_IN_FLIGHT))
-        self._last_readouts = 0
+        self._last_requests = 0
 
     @property
     def in_flight(self) -> int:
@@ -68,13 +68,13 @@ class Steps:
         chunks = columns(batch.groups[0].chunks, CHUNK_COLUMNS)
         shape = self.shapes.fit(
             chunks["num_tokens"].tolist(),
-            len(batch.readouts),
+            len(batch.logits_requests),
             tuple(group.rope.shape[1] for group in batch.groups),
             probes=bool(chunks["probe"].any()),
         )
         return self._launch(shape, batch)
 
-    def rehearse(self, shape: Shape) -> None:
+    def warm_up(self, shape: Shape) -> None:
         """Run a step that is all padding: it compiles, allocates and captures as a real one."""
         self._launch(shape, None)()
 
@@ -90,11 +90,11 @@ class Steps:
             raise
         vocab_size = plan.vocab_size
         logprobs = [
-            None if readout.logprobs is None else min(readout.logprobs, vocab_size)
-            for readout in (batch.readouts if batch else ())
+            None if request.logprobs is None else min(request.logprobs, vocab_size)
+            for request in (batch.logits_requests if batch else ())
             if vocab_size is not None
         ]
-        self._last_readouts = len(logprobs)
+        self._last_requests = len(logprobs)
         return partial(self._collect, self._device.mark(), lane, logprobs, probed)
 
     def _fill(self, staging: Staging, plan: Plan, batch: Batch | None) -> list[int]:
@@ -107,12 +107,14 @@ class Steps:
             return []
         if plan.table_size is not None and batch.token_ids:
             ids = np.frombuffer(batch.token_ids, np.int32)
-            if ids.min() < -self._last_readouts or ids.max() >= plan.table_size:
+            if ids.min() < -self._last_requests or ids.max() >= plan.table_size:
                 raise ValueError("a token id is out of range")
             staging.words[sections.token_ids][: len(ids)] = ids
-        if not all(0 <= readout.row < len(batch.token_ids) for readout in batch.readouts):
-            raise ValueError("a readout's row is out of range")
-        write_readouts(staging, sections.readouts, batch.readouts, plan.vocab_size)
+        if not all(0 <= request.row < len(batch.token_ids) for request in batch.logits_requests):
+            raise ValueError("a logits request's row is out of range")
+        write_logits_requests(
+            staging, sections.logits_requests, batch.logits_requests, plan.vocab_size
+        )
         for number, tiling in plan.tilings.items():
             packer = GroupPacker(staging, batch.groups[number], self._setting.cache)
             packer.write(sections, number, tiling)

@@ -20,10 +20,10 @@ from ringserve.backends.protocol import (
 )
 from ringserve.backends.torch.formats import encode_fp8
 from ringserve.config import CacheLayout
-from ringserve.step import UNBOUNDED, Draw, Readout, StepResult
+from ringserve.step import UNBOUNDED, LogitsRequest, SamplingMetadata, StepResult
 
 MOST_TOKENS = 256
-MOST_READOUTS = 4
+MAX_LOGITS_REQUESTS = 4
 _WIDTH = 256
 _SLOTS = 256  # of the one ring, which is the whole pool
 _ORIGIN = (1 << 40) - 100  # past 32 bits, and 100 tokens before the ring wraps
@@ -60,13 +60,17 @@ class Bench:
         self.backend.compile(forward)
 
     def step(
-        self, tokens: int, past: int = 0, readouts: Sequence[Readout] = (), probe: bool = False
+        self,
+        tokens: int,
+        past: int = 0,
+        logits_requests: Sequence[LogitsRequest] = (),
+        probe: bool = False,
     ) -> Tensor:
         self._source[:tokens] = torch.from_numpy(self.normal(tokens, self._source.shape[1]))
         token_ids = array("i", self._random.integers(0, 64, tokens).tolist())
-        batch = Batch(token_ids, [self._group(tokens, past, probe)], list(readouts))
+        batch = Batch(token_ids, [self._group(tokens, past, probe)], list(logits_requests))
         self.result = self.backend.run(batch)
-        return self._sink[: len(readouts) or tokens].to("cpu", copy=True)
+        return self._sink[: len(logits_requests) or tokens].to("cpu", copy=True)
 
     def pool(self) -> list[Tensor]:
         """The pool's numbers and, if they are int8, its scales."""
@@ -103,7 +107,7 @@ def _copy(source: Tensor, target: Tensor) -> None:
 def gather(bench: Bench) -> list[Tensor]:
     table = bench.backend.load_linear([bench.normal(64, _WIDTH)])
     bench.prepare(_WIDTH, lambda ops, _: ops.select_rows(ops.embed(table, 2.0)))
-    return [bench.step(9, readouts=[Readout(row) for row in (1, 4, 8)])]
+    return [bench.step(9, logits_requests=[LogitsRequest(row) for row in (1, 4, 8)])]
 
 
 def add_norm(bench: Bench) -> list[Tensor]:
@@ -126,7 +130,7 @@ def plain_product(bench: Bench) -> list[Tensor]:
 def output_head(bench: Bench) -> list[Tensor]:
     weight = bench.backend.load_linear([bench.normal(80, _WIDTH)])
     bench.prepare(_WIDTH, lambda ops, x: ops.linear(ops.select_rows(x), weight))
-    return [bench.step(3, readouts=[Readout(0), Readout(2)])]
+    return [bench.step(3, logits_requests=[LogitsRequest(0), LogitsRequest(2)])]
 
 
 def fp8_product(bench: Bench, group: int) -> list[Tensor]:
@@ -201,7 +205,7 @@ def sample(bench: Bench) -> list[Tensor]:
     vocab_size = 5000
     bench.prepare(vocab_size, lambda ops, x: ops.sample(ops.select_rows(x), None))
     ids = array("i", range(0, vocab_size, 3))
-    adjusted = Draw(
+    adjusted = SamplingMetadata(
         allowed=array("I", [0x0F0F0F0F] * (vocab_size // 32 + 1)),
         bias_ids=ids,
         bias_values=array("f", bench.normal(len(ids)).tolist()),
@@ -210,9 +214,14 @@ def sample(bench: Bench) -> list[Tensor]:
         repetition_penalty=2.0,
         frequency_penalty=0.25,
     )
-    random = Draw(temperature=0.5, top_k=50, top_p=0.8, min_p=0.01, uniform=0.9)
-    draws = [Draw(), adjusted, random, None]
-    bench.step(4, readouts=[Readout(row, draw, 17, logprobs=2) for row, draw in enumerate(draws)])
+    random = SamplingMetadata(temperature=0.5, top_k=50, top_p=0.8, min_p=0.01, uniform=0.9)
+    draws = [SamplingMetadata(), adjusted, random, None]
+    bench.step(
+        4,
+        logits_requests=[
+            LogitsRequest(row, sampling, 17, logprobs=2) for row, sampling in enumerate(draws)
+        ],
+    )
     tokens = bench.result.tokens
     ranks = [[token.token_id, token.rank, *(i for i, _ in token.top)] for token in tokens]
     return [torch.tensor(ranks), torch.tensor([token.logprob for token in tokens])]

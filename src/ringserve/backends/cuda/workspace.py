@@ -31,9 +31,9 @@ class Rows:
 
 
 class Workspace:
-    def __init__(self, device: Device, max_readouts: int) -> None:
+    def __init__(self, device: Device, max_logits_requests: int) -> None:
         self._device = device
-        self.answer_words = max_readouts * int(ANSWER_SIZE)
+        self.answer_words = max_logits_requests * int(ANSWER_SIZE)
         self.inputs = device.zeros((0,), torch.int32)
         self.outputs = device.zeros((self.answer_words,), torch.int32)  # then the probes' masses
         self._scratch: dict[Hashable, Tensor] = {}

@@ -69,13 +69,15 @@ class TorchOperators:
         return target
 
     def select_rows(self, x: Tensor) -> Tensor:
-        return x[[readout.row for readout in self._batch.readouts]]
+        return x[[request.row for request in self._batch.logits_requests]]
 
     def sample(self, logits: Tensor, soft_cap: float | None) -> None:
         if soft_cap is not None:
             logits = torch.tanh(logits / soft_cap) * soft_cap
-        readouts = self._batch.readouts
-        self._tokens = [answer(row, each) for row, each in zip(logits, readouts, strict=True)]
+        logits_requests = self._batch.logits_requests
+        self._tokens = [
+            answer(row, each) for row, each in zip(logits, logits_requests, strict=True)
+        ]
 
     def _chunks(self, layer: AttentionLayer) -> list[ChunkView]:
         key = (layer.group, layer.window)

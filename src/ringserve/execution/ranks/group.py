@@ -51,7 +51,7 @@ class RankGroup:
         except BaseException:
             self.close()
             raise
-        self.max_readouts = reports[0].max_readouts
+        self.max_logits_requests = reports[0].max_logits_requests
         self.on_gpu = reports[0].on_gpu
         self.weight_bytes = sum(report.weight_bytes for report in reports)
         self.description = _describe(config, reports, len(set(self._hosts)))

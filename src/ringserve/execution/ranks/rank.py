@@ -41,7 +41,7 @@ class Report:
     on_gpu: bool
     weight_bytes: int
     block_bytes: int
-    max_readouts: int
+    max_logits_requests: int
 
 
 class Rank:
@@ -115,7 +115,7 @@ class Rank:
             on_gpu=worker.on_gpu,
             weight_bytes=worker.weight_bytes,
             block_bytes=worker.layout.block_bytes,
-            max_readouts=worker.max_readouts,
+            max_logits_requests=worker.max_logits_requests,
         )
 
     def _connect(self, device: str, assignment: Assignment, shards: list[Shard]) -> Peers:

@@ -13,17 +13,17 @@ from ringserve.execution.ranks.channel import Arrays
 from ringserve.step import (
     CacheEdit,
     CopySlots,
-    Draw,
-    Readout,
+    LogitsRequest,
+    SamplingMetadata,
     ScoredToken,
     StepResult,
     ZeroBlocks,
 )
 
-_DRAW_TABLES = [field.name for field in fields(Draw) if field.default is None]
-_DRAW_NUMBERS = {
+_SAMPLING_TABLES = [field.name for field in fields(SamplingMetadata) if field.default is None]
+_SAMPLING_NUMBERS = {
     field.name: int if isinstance(field.default, int) else float
-    for field in fields(Draw)
+    for field in fields(SamplingMetadata)
     if field.default is not None
 }
 _NONE = -1
@@ -41,13 +41,13 @@ def encode_batch(batch: Batch, *, token_ids: bool, questions: bool) -> Arrays:
     """Only the first stage needs `token_ids`, and only the rank that samples the `questions`."""
     arrays: Arrays = [
         batch.token_ids if token_ids else array("i", [0]) * len(batch.token_ids),
-        array("q", [readout.row for readout in batch.readouts]),
+        array("q", [request.row for request in batch.logits_requests]),
         array("q", [group.rope.shape[1] for group in batch.groups]),
     ]
     for group in batch.groups:
         rope = array("f", group.rope.tobytes())
         arrays += [group.slots, group.chunks, group.segments, group.blocks, rope]
-    return arrays + (_encode_questions(batch.readouts) if questions else [])
+    return arrays + (_encode_questions(batch.logits_requests) if questions else [])
 
 
 def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
@@ -61,15 +61,15 @@ def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
     ]
     if (token_ids := next(arrays, None)) is None:
         return edits, None
-    readouts = [Readout(row) for row in next(arrays)]
+    logits_requests = [LogitsRequest(row) for row in next(arrays)]
     groups = []
     for rotary_size in next(arrays):
         slots, chunks, segments, blocks, rope = islice(arrays, 5)
         table = np.frombuffer(rope, np.float32).reshape(-1, rotary_size)
         groups.append(GroupBatch(slots, chunks, segments, blocks, table))
     if (integers := next(arrays, None)) is not None:
-        _decode_questions(readouts, iter(integers), iter(next(arrays)), arrays)
-    return edits, Batch(token_ids, groups, readouts)
+        _decode_questions(logits_requests, iter(integers), iter(next(arrays)), arrays)
+    return edits, Batch(token_ids, groups, logits_requests)
 
 
 def encode_result(tokens: Sequence[ScoredToken], attention: Sequence[Sequence[float]]) -> Arrays:
@@ -91,32 +91,32 @@ def decode_result(message: Arrays) -> StepResult:
     return StepResult(tokens, list(message[2:]))
 
 
-def _encode_questions(readouts: Sequence[Readout]) -> Arrays:
+def _encode_questions(logits_requests: Sequence[LogitsRequest]) -> Arrays:
     integers, numbers = array("q"), array("d")
     tables: Arrays = []
-    for readout in readouts:
-        logprobs = _NONE if readout.logprobs is None else readout.logprobs
-        integers.extend([readout.target, logprobs, readout.draw is not None])
-        if readout.draw is not None:
-            numbers.extend(getattr(readout.draw, name) for name in _DRAW_NUMBERS)
-            given = [getattr(readout.draw, name) for name in _DRAW_TABLES]
+    for request in logits_requests:
+        logprobs = _NONE if request.logprobs is None else request.logprobs
+        integers.extend([request.target, logprobs, request.sampling is not None])
+        if request.sampling is not None:
+            numbers.extend(getattr(request.sampling, name) for name in _SAMPLING_NUMBERS)
+            given = [getattr(request.sampling, name) for name in _SAMPLING_TABLES]
             integers.extend(table is not None for table in given)
             tables += [table for table in given if table is not None]
     return [integers, numbers, *tables]
 
 
 def _decode_questions(
-    readouts: list[Readout],
+    logits_requests: list[LogitsRequest],
     integers: Iterator[int],
     numbers: Iterator[float],
     tables: Iterator["array[Any]"],
 ) -> None:
-    for readout in readouts:
-        readout.target, logprobs, draws = islice(integers, 3)
-        readout.logprobs = None if logprobs == _NONE else logprobs
+    for request in logits_requests:
+        request.target, logprobs, draws = islice(integers, 3)
+        request.logprobs = None if logprobs == _NONE else logprobs
         if draws:
-            readout.draw = draw = Draw()
-            for name, kind in _DRAW_NUMBERS.items():
-                setattr(draw, name, kind(next(numbers)))
-            for name in _DRAW_TABLES:
-                setattr(draw, name, next(tables) if next(integers) else None)
+            request.sampling = sampling = SamplingMetadata()
+            for name, kind in _SAMPLING_NUMBERS.items():
+                setattr(sampling, name, kind(next(numbers)))
+            for name in _SAMPLING_TABLES:
+                setattr(sampling, name, next(tables) if next(integers) else None)

@@ -52,11 +52,11 @@ PROBE_KEY = constexpr(3)
 PROBE_MASS = constexpr(4)  # where the segment's key 0 is in the result
 PROBE_SIZE = constexpr(5)
 
-# A Readout and its Draw.
-READOUT_ROW = constexpr(0)
-READOUT_KIND = constexpr(1)  # 0 in padding, or SCORE or DRAW
-READOUT_TARGET = constexpr(2)
-READOUT_LOGPROBS = constexpr(3)  # -1 for none
+# A LogitsRequest and its SamplingMetadata.
+REQUEST_ROW = constexpr(0)
+REQUEST_KIND = constexpr(1)  # 0 in padding, or SCORE or DRAW
+REQUEST_TARGET = constexpr(2)
+REQUEST_LOGPROBS = constexpr(3)  # -1 for none
 DRAW_ALLOWED = constexpr(4)  # the mask's address, or 0
 DRAW_BIASES = constexpr(5)  # the address of distinct ids, which their float32 values follow
 DRAW_NUM_BIASES = constexpr(6)
@@ -70,7 +70,7 @@ DRAW_TEMPERATURE = constexpr(13)
 DRAW_MIN_P = constexpr(14)
 DRAW_TOP_P = constexpr(15)
 DRAW_UNIFORM = constexpr(16)  # float64
-READOUT_SIZE = constexpr(18)
+REQUEST_SIZE = constexpr(18)
 SCORE = constexpr(1)
 DRAW = constexpr(2)
 

@@ -1,4 +1,4 @@
-"""From a row of logits to the answer to a readout, in one program and with no sort.
+"""From a row of logits to the answer to a logits request, in one program and with no sort.
 
 The program passes over its row, which stays in the L2 cache: twice for a greedy draw, twice more
 for a random one, and once for each step of the search for the top-k or top-p threshold.
@@ -31,10 +31,10 @@ from ringserve.backends.cuda.kernels.records import (
     DRAW_TOP_K,
     DRAW_TOP_P,
     DRAW_UNIFORM,
-    READOUT_KIND,
-    READOUT_LOGPROBS,
-    READOUT_SIZE,
-    READOUT_TARGET,
+    REQUEST_KIND,
+    REQUEST_LOGPROBS,
+    REQUEST_SIZE,
+    REQUEST_TARGET,
 )
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -46,7 +46,7 @@ def sample(
     cap: float | None,
     scratch: Tensor,
     inputs: Tensor,
-    readouts: Tensor,
+    logits_requests: Tensor,
     answers: Tensor,
 ) -> Launch:
     """`scratch` is float32, of the logits' shape."""
@@ -58,7 +58,7 @@ def sample(
         cap=None if cap is None else float(cap),
         scratch=scratch,
         inputs=inputs,
-        readouts=readouts,
+        logits_requests=logits_requests,
         answers=answers,
         VOCAB=logits.shape[1],
         TILE=tile,
@@ -107,25 +107,25 @@ def _copy_allowed(
 
 
 @triton.jit
-def _adjust(row: tl.tensor, inputs: tl.tensor, readout: tl.tensor, TILE: tl.constexpr) -> None:
+def _adjust(row: tl.tensor, inputs: tl.tensor, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Apply the biases, then the penalties. Barriers order what different threads write."""
     tl.debug_barrier()
-    listed, count = inputs + tl.load(readout + DRAW_BIASES), tl.load(readout + DRAW_NUM_BIASES)
+    listed, count = inputs + tl.load(request + DRAW_BIASES), tl.load(request + DRAW_NUM_BIASES)
     for first in range(0, count, TILE):
         i = first + tl.arange(0, TILE)
         biased = row + tl.load(listed + i, i < count, 0)
         bias = tl.load(listed + count + i, i < count, 0).to(tl.float32, bitcast=True)
         tl.store(biased, _comparable(tl.load(biased, i < count, 0.0) + bias), i < count)
     tl.debug_barrier()
-    listed, count = inputs + tl.load(readout + DRAW_SEEN), tl.load(readout + DRAW_NUM_SEEN)
+    listed, count = inputs + tl.load(request + DRAW_SEEN), tl.load(request + DRAW_NUM_SEEN)
     for first in range(0, count, TILE):
         i = first + tl.arange(0, TILE)
         seen = row + tl.load(listed + i, i < count, 0)
         times = tl.load(listed + count + i, i < count, 0)
-        x, repetition = tl.load(seen, i < count, 0.0), _float(readout + DRAW_REPETITION)
+        x, repetition = tl.load(seen, i < count, 0.0), _float(request + DRAW_REPETITION)
         x = tl.where(x > 0, tl.div_rn(x, tl.zeros_like(x) + repetition), x * repetition)
-        x -= _float(readout + DRAW_FREQUENCY) * times.to(tl.float32)
-        x -= tl.where(times > 0, _float(readout + DRAW_PRESENCE), 0.0)
+        x -= _float(request + DRAW_FREQUENCY) * times.to(tl.float32)
+        x -= tl.where(times > 0, _float(request + DRAW_PRESENCE), 0.0)
         tl.store(seen, _comparable(x), i < count)
     tl.debug_barrier()
 
@@ -229,20 +229,20 @@ def _pick(
 
 
 @triton.jit
-def _draw(row: tl.tensor, readout: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _draw(row: tl.tensor, request: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     largest, token = _next_largest(row, None, INFINITY, 0, VOCAB, TILE)
-    temperature = _float(readout + DRAW_TEMPERATURE)
+    temperature = _float(request + DRAW_TEMPERATURE)
     if largest == -INFINITY:
         token = -1
     elif temperature > 0:
-        min_p, top_p = _float(readout + DRAW_MIN_P), _float(readout + DRAW_TOP_P)
-        top_k = tl.load(readout + DRAW_TOP_K)
+        min_p, top_p = _float(request + DRAW_MIN_P), _float(request + DRAW_TOP_P)
+        top_k = tl.load(request + DRAW_TOP_K)
         floor = tl.full((), -_LARGEST, tl.float32)
         if (top_k > 0) & (top_k < VOCAB):
             floor = _threshold(row, top_k, (largest, temperature, min_p, floor), True, VOCAB, TILE)
         if top_p < 1:
             floor = _threshold(row, top_p, (largest, temperature, min_p, floor), False, VOCAB, TILE)
-        uniform = tl.load((readout + DRAW_UNIFORM).to(tl.pointer_type(tl.float64)))
+        uniform = tl.load((request + DRAW_UNIFORM).to(tl.pointer_type(tl.float64)))
         token = _pick(row, uniform, (largest, temperature, min_p, floor), VOCAB, TILE)
     return token
 
@@ -284,25 +284,25 @@ def sample_rows(
     cap: tl.tensor,
     scratch: tl.tensor,
     inputs: tl.tensor,
-    readouts: tl.tensor,
+    logits_requests: tl.tensor,
     answers: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
-    readout, answer = readouts + number * READOUT_SIZE, answers + number * ANSWER_SIZE
-    kind = tl.load(readout + READOUT_KIND)
+    request, answer = logits_requests + number * REQUEST_SIZE, answers + number * ANSWER_SIZE
+    kind = tl.load(request + REQUEST_KIND)
     if kind == 0:
         return
     own, row = logits + number * VOCAB, scratch + number * VOCAB
     token = -1
-    if _copy_allowed(own, cap, row, inputs, tl.load(readout + DRAW_ALLOWED), VOCAB, TILE):
+    if _copy_allowed(own, cap, row, inputs, tl.load(request + DRAW_ALLOWED), VOCAB, TILE):
         if kind == DRAW:
-            _adjust(row, inputs, readout, TILE)
-            token = _draw(row, readout, VOCAB, TILE)
+            _adjust(row, inputs, request, TILE)
+            token = _draw(row, request, VOCAB, TILE)
         else:
-            token = tl.load(readout + READOUT_TARGET)
+            token = tl.load(request + REQUEST_TARGET)
     tl.store(answer + ANSWER_TOKEN, token)
-    count = tl.load(readout + READOUT_LOGPROBS)
+    count = tl.load(request + REQUEST_LOGPROBS)
     if (token >= 0) & (count >= 0):
         _write_scores(own, cap, token, tl.minimum(count, VOCAB), answer, VOCAB, TILE)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringserve.backends.protocol import CHUNK_COLUMNS, SEGMENT_COLUMNS
-from ringserve.execution.lowering import lower
+from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
 from ringserve.models.rope import Rope
 from ringserve.step import Chunk, Segment, Step
@@ -71,7 +71,7 @@ def records(flat, columns):
 @repeatable
 @given(st.lists(chunks(), min_size=1, max_size=4))
 def test_a_batch_says_what_the_step_said_with_the_same_rope_bits_in_any_company(step_chunks):
-    batch = lower(Step(chunks=step_chunks), [TABLE, TABLE], BLOCK)
+    batch = prepare_inputs(Step(chunks=step_chunks), [TABLE, TABLE], BLOCK)
     for number, group in enumerate(batch.groups):
         segments = records(group.segments, SEGMENT_COLUMNS)
         for chunk, flat in zip(step_chunks, records(group.chunks, CHUNK_COLUMNS), strict=True):

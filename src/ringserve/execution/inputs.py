@@ -8,19 +8,19 @@ from ringserve.execution.rope_table import RopeTable
 from ringserve.step import Chunk, Segment, Step
 
 
-def lower(step: Step, tables: Sequence[RopeTable], block_size: int) -> Batch:
+def prepare_inputs(step: Step, tables: Sequence[RopeTable], block_size: int) -> Batch:
     """`tables` has one entry for each layer group."""
     token_ids = array("i")
     for chunk in step.chunks:
         token_ids.extend(iter(chunk.token_ids))  # without iter(), an array's type must match
     groups = [
-        _lower_group(step.chunks, group, table, block_size, len(token_ids))
+        _prepare_group(step.chunks, group, table, block_size, len(token_ids))
         for group, table in enumerate(tables)
     ]
-    return Batch(token_ids, groups, step.readouts)
+    return Batch(token_ids, groups, step.logits_requests)
 
 
-def _lower_group(
+def _prepare_group(
     chunks: list[Chunk], group: int, table: RopeTable, block_size: int, num_tokens: int
 ) -> GroupBatch:
     slots: list[int] = []

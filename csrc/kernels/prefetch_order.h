@@ -13,7 +13,7 @@ namespace ringserve::RINGSERVE_ISA {
 // time, and a short lead only brings them up from the second-level cache. That pays where two
 // streams are read faster than one; elsewhere the first-level cache's misses queue behind memory's.
 template <bool WholeSpans>
-class Itinerary {
+class PrefetchOrder {
  public:
   using Part = const std::byte*;
 
