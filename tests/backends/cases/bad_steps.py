@@ -34,7 +34,7 @@ class BadStepCases:
         assert not any(rig.backend.read_blocks(sequence.blocks))
 
     @pytest.mark.parametrize(
-        ("request", "message"),
+        ("bad", "message"),
         [
             (LogitsRequest(1, SamplingMetadata()), "not in the step"),
             (LogitsRequest(0, target=10), "target in the vocabulary"),
@@ -47,10 +47,10 @@ class BadStepCases:
             (LogitsRequest(0, SamplingMetadata(seen_ids=array("i", [1]))), "differ in length"),
         ],
     )
-    def test_a_bad_logits_request_is_refused(self, subject, request, message):
+    def test_a_bad_logits_request_is_refused(self, subject, bad, message):
         rig, logits = subject.rig(sampler(10)), np.eye(1, 10, 7, np.float32)
         with pytest.raises(ValueError, match=message):
-            answer(rig, logits, [request])
+            answer(rig, logits, [bad])
         assert answer(rig, logits, [LogitsRequest(0, SamplingMetadata())])[0].token_id == 7
 
     @pytest.mark.parametrize("tokens", [[5], [-1], [0] * (MAX_TOKENS + 1)])
