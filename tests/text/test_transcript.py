@@ -141,3 +141,23 @@ def test_a_chat_needs_a_template(style_folder, tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(style_folder("gemma") / "tokenizer.json")
     with pytest.raises(RequestError, match="--chat-template"):
         Transcript.open(Tokenizer.load(tmp_path))
+
+
+def test_a_stream_follows_its_own_template_kwargs(load):
+    tokenizer = load("qwen3")
+    for kwargs in ({"enable_thinking": False}, None):
+        ids, transcript = Transcript.open(tokenizer, "Be brief.", None, kwargs)
+        ids += transcript.ask(tokenizer.encode("Hi"))
+        chat = [say("system", "Be brief."), say("user", "Hi")]
+        assert ids == tokenizer.chat_template.encode(chat, template_kwargs=kwargs).token_ids
+        assert ("<think>" in structure(tokenizer, ids)[0]) == bool(kwargs)
+
+
+def test_a_streams_template_kwargs_are_checked_and_stay_text(style_folder):
+    source = "{% for m in messages %}{{ label }}{{ m.content }}{% endfor %}{{ label }}"
+    tokenizer = Tokenizer.load(style_folder("qwen3"), source)
+    ids, transcript = Transcript.open(tokenizer, None, None, {"label": "<think>"})
+    assert structure(tokenizer, ids + transcript.reply()[0]) == ("<think><think>", [])
+    for kwargs, message in (({"tools": []}, "cannot set"), (["a"], "JSON object")):
+        with pytest.raises(RequestError, match=message):
+            Transcript.open(tokenizer, None, None, kwargs)

@@ -4,17 +4,15 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ringserve.errors import RequestError, StartupError
 from ringserve.text import messages as rewrite
+from ringserve.text.codec import Codec
 from ringserve.text.jinja import Template
 from ringserve.text.messages import Message
 from ringserve.text.pieces import LengthCheck
 from ringserve.text.tools import Tool, check_tools
-
-if TYPE_CHECKING:
-    from ringserve.text.tokenizer import Tokenizer
 
 # Stands for content, to find where a template puts it. No template trims or escapes it.
 PROBE = "rsProbe7c1e94d2"
@@ -42,7 +40,7 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: "Tokenizer", sources: Mapping[str, str], named_tokens: Mapping[str, str]
+        self, tokenizer: Codec, sources: Mapping[str, str], named_tokens: Mapping[str, str]
     ) -> None:
         if "default" not in sources:
             raise StartupError(
@@ -81,16 +79,10 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false.",
                 param="continue_final_message",
             )
-        if any(name in _RESERVED_KWARGS for name in template_kwargs or ()):
-            raise RequestError(
-                f"chat_template_kwargs cannot set {', '.join(_RESERVED_KWARGS)}; "
-                "use the request's own fields.",
-                param="chat_template_kwargs",
-            )
+        kwargs = self.read_kwargs(template_kwargs)
         escape = self._tokenizer.markers.escape_json
         chat = escape([self._adapt(each) for each in rewrite.read_messages(messages)], "messages")
         offered = escape(check_tools(tools), "tools")
-        kwargs = escape(template_kwargs or {}, "chat_template_kwargs")
 
         if continue_final_message:
             text = self._render_unfinished(chat, offered, kwargs)
@@ -105,6 +97,18 @@ class ChatTemplate:
             opening = array("i")
         same = takewhile(lambda pair: pair[0] == pair[1], zip(opening, token_ids, strict=False))
         return ChatPrompt(token_ids, sum(1 for _ in same))
+
+    def read_kwargs(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A request's `chat_template_kwargs`, checked and escaped."""
+        param = "chat_template_kwargs"
+        if not isinstance(template_kwargs, Mapping | None):
+            raise RequestError(f"{param} must be a JSON object.", param=param)
+        if any(name in _RESERVED_KWARGS for name in template_kwargs or ()):
+            raise RequestError(
+                f"{param} cannot set {', '.join(_RESERVED_KWARGS)}; use the request's own fields.",
+                param=param,
+            )
+        return dict(self._tokenizer.markers.escape_json(template_kwargs or {}, param))
 
     def opening(
         self, system: list[Message], tools: list[Tool], kwargs: Mapping[str, Any] | None = None

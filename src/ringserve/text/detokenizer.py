@@ -2,12 +2,18 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ringserve.text.tokenizer import Tokenizer
+from typing import Protocol
 
 CONTEXT_TOKENS = 4  # a character has at most this many bytes
+
+
+class Vocabulary(Protocol):
+    """The part of a tokenizer that detokenising needs."""
+
+    special_ids: frozenset[int]
+    strips_leading_space: bool
+
+    def token_bytes(self, token_id: int) -> bytes: ...
 
 
 class Detokenizer:
@@ -19,7 +25,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Vocabulary,
         *,
         context: Sequence[int] = (),
         skip_special_tokens: bool = True,

@@ -4,13 +4,13 @@ import contextlib
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 from ringserve.errors import RequestError
 from ringserve.text.chat_template import PROBE, PROBE_TOOL, ChatTemplate, probe_call
+from ringserve.text.codec import check_unicode
 from ringserve.text.messages import Message
-from ringserve.text.tokenizer import Tokenizer, check_unicode
+from ringserve.text.tokenizer import Tokenizer
 from ringserve.text.tools import check_tools
 
 ROLES = ("user", "assistant", "tool", "system")
@@ -30,8 +30,7 @@ class Transcript:
     """
 
     tokenizer: Tokenizer
-    template: ChatTemplate
-    has_tools: bool
+    glue: "_Glue"
     role: str = "user"  # of the open turn
     tool_call_id: str | None = None
     empty: bool = True  # the first user turn has no text yet
@@ -43,6 +42,7 @@ class Transcript:
         tokenizer: Tokenizer,
         system: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> "tuple[array[int], Transcript]":
         """The system prompt, the tools and the opening of the first user turn."""
         template = tokenizer.chat_template
@@ -54,8 +54,10 @@ class Transcript:
             )
         escape = tokenizer.markers.escape_json
         messages = [] if system is None else [{"role": "system", "content": system}]
-        opening = template.opening(escape(messages, "system"), escape(check_tools(tools), "tools"))
-        return opening, cls(tokenizer, template, bool(tools))
+        offered = escape(check_tools(tools), "tools")
+        kwargs = template.read_kwargs(template_kwargs)
+        opening = template.opening(escape(messages, "system"), offered, kwargs)
+        return opening, cls(tokenizer, _Glue(template, bool(tools), kwargs))
 
     def turn(self, role: str, tool_call_id: str | None = None) -> "tuple[array[int], Transcript]":
         """What goes before content of this role."""
@@ -78,7 +80,7 @@ class Transcript:
             return self._glue(_REPLY), self._in_turn("assistant")
         if not self.finished:
             return array("i"), self
-        if _glue_text(self.template, self.has_tools, "assistant", "assistant") is None:
+        if self.glue.between("assistant", "assistant") is None:
             # Roles must alternate, so the user says nothing in between.
             between, silent = self.turn("user")
             prompt, replying = silent.reply()
@@ -107,7 +109,7 @@ class Transcript:
         return replace(self, role=role, tool_call_id=tool_call_id, empty=False, finished=False)
 
     def _glue(self, role: str, tool_call_id: str | None = None) -> "array[int]":
-        text = _glue_text(self.template, self.has_tools, self.role, role)
+        text = self.glue.between(self.role, role)
         if text is None:
             raise RequestError(
                 f"The model's chat template allows no {role} turn after a turn of the {self.role}. "
@@ -119,32 +121,47 @@ class Transcript:
         return self.tokenizer.encode_rendered(text, continues=True)
 
 
-@lru_cache(maxsize=64)  # room for every pair of roles; it holds nothing that a user sent
-def _glue_text(template: ChatTemplate, has_tools: bool, closing: str, opening: str) -> str | None:
-    """What the template puts between the contents of two turns, or None if it refuses them."""
-    tools = [PROBE_TOOL] if has_tools else []
-    user, assistant = _message("user", "a"), _message("assistant", "a")
-    before = {
-        "user": [user, assistant],
-        "assistant": [user],
-        "tool": [user, probe_call(_CLOSING_ID)],
-        "system": [user, assistant],
-    }[closing] + [_message(closing, _CLOSING, _CLOSING_ID)]
-    if opening == _REPLY:
-        conversations = [before]
-    else:
-        # Some templates dress the last turns differently: Mistral's repeats the system prompt and
-        # Qwen3's adds a think block. Later turns, where they are allowed, bring out the plain form.
-        pair = [*before, _message(opening, _OPENING, _OPENING_ID)]
-        conversations = [[*pair, assistant, user], [*pair, user], pair]
-    for messages in conversations:
-        with contextlib.suppress(RequestError):
-            text = template.render(messages, tools, add_generation_prompt=opening == _REPLY)
-            _, closed, rest = text.partition(_CLOSING)
-            glue, opened, _ = rest.partition(_OPENING)
-            if closed and (opened or opening == _REPLY):
-                return glue
-    return None
+class _Glue:
+    """What a template puts between two turns of one stream.
+
+    Each stream has its own, since `chat_template_kwargs` are a user's values and may change it.
+    """
+
+    def __init__(self, template: ChatTemplate, has_tools: bool, kwargs: Mapping[str, Any]) -> None:
+        self._template = template
+        self._tools = [PROBE_TOOL] if has_tools else []
+        self._kwargs = kwargs
+        self._known: dict[tuple[str, str], str | None] = {}
+
+    def between(self, closing: str, opening: str) -> str | None:
+        """The text between the contents of two turns, or None if the template refuses them."""
+        if (closing, opening) not in self._known:
+            self._known[closing, opening] = self._probe(closing, opening)
+        return self._known[closing, opening]
+
+    def _probe(self, closing: str, opening: str) -> str | None:
+        user, assistant = _message("user", "a"), _message("assistant", "a")
+        before = {
+            "user": [user, assistant],
+            "assistant": [user],
+            "tool": [user, probe_call(_CLOSING_ID)],
+            "system": [user, assistant],
+        }[closing] + [_message(closing, _CLOSING, _CLOSING_ID)]
+        if opening == _REPLY:
+            conversations = [before]
+        else:
+            # Some templates dress the last turns differently: Mistral's repeats the system
+            # prompt and Qwen3's adds a think block. Later turns bring out the plain form.
+            pair = [*before, _message(opening, _OPENING, _OPENING_ID)]
+            conversations = [[*pair, assistant, user], [*pair, user], pair]
+        for messages in conversations:
+            with contextlib.suppress(RequestError):
+                text = self._template.render(messages, self._tools, opening == _REPLY, self._kwargs)
+                _, closed, rest = text.partition(_CLOSING)
+                glue, opened, _ = rest.partition(_OPENING)
+                if closed and (opened or opening == _REPLY):
+                    return glue
+        return None
 
 
 def _message(role: str, content: str, tool_call_id: str = "") -> Message:
