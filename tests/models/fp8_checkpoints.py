@@ -70,12 +70,17 @@ def typical_error(folder):
     return (ours - logprobs.gather(2, prompts[:, 1:, None])[..., 0]).abs().median()
 
 
-def write_fp8_method(source, target, *, scale_name, ignored=(), **config):
-    """Write `quant_method: fp8`, and return the weights that it stands for."""
+def write_fp8_method(
+    source, target, *, scale_name, ignored=(), block=None, scale_shape=None, **config
+):
+    """Write `quant_method: fp8`, and return the weights that it stands for.
+
+    Other methods' files differ only in `block`, the weights under one scale, and `scale_shape`.
+    """
     shutil.copytree(source, target)
     tensors = load_file(source / "model.safetensors")
     weights = {name: weight.numpy() for name, weight in tensors.items()}
-    block = config.get("weight_block_size")
+    block = block or config.get("weight_block_size")
     for name, weight in list(tensors.items()):
         module = name.removesuffix(".weight")
         if not module.endswith("_proj") or module in ignored:
@@ -90,6 +95,8 @@ def write_fp8_method(source, target, *, scale_name, ignored=(), **config):
         weights[name] = (tensors[name].float() * spread).numpy()
         if config.get("scale_fmt") == "ue8m0":
             scale = scale.to(torch.float8_e8m0fnu)
+        if scale_shape:
+            scale = scale.reshape(scale_shape(*scale.shape))
         tensors[f"{module}.{scale_name}"] = scale if block else scale.reshape(())
         if config.get("activation_scheme") == "static":
             tensors[f"{module}.input_scale"] = torch.tensor(0.03 if "k_proj" in name else 0.02)

@@ -1,6 +1,7 @@
 """FP8 checkpoints as other tools write them, and FP8 made at load."""
 
 import functools
+import json
 import math
 import shutil
 
@@ -132,6 +133,58 @@ def test_quant_method_fp8(plain, name, family, tmp_path):
     assert 1e-3 < np.abs(scores(folder, backend="torch") - expected).mean() < 0.15
 
 
+PER_CHANNEL = {"block": (1, 1024)}
+MODELOPT = {
+    "FP8": ({"activation_scheme": "static"}, "static"),
+    "W8A16_FP8": ({}, None),
+    "FP8_PER_CHANNEL_PER_TOKEN": (PER_CHANNEL | {"scale_shape": lambda n, _: (n,)}, "dynamic"),
+    "fp8_pb_wo": ({"block": (128, 128), "scale_shape": lambda n, k: (n, 1, k, 1)}, "dynamic"),
+}
+
+
+@pytest.mark.parametrize("place", ["config.json", "hf_quant_config.json"])
+@pytest.mark.parametrize("algorithm", MODELOPT)
+def test_modelopt(plain, algorithm, place, tmp_path):
+    folder, (layout, activations) = tmp_path / "fp8", MODELOPT[algorithm]
+    weights = write_fp8_method(plain("llama"), folder, scale_name="weight_scale", **layout)
+    if place == "config.json":
+        config = {"quant_method": "modelopt", "quant_algo": algorithm, "kv_cache_scheme": FP8}
+        edit(folder / place, quantization_config=config)
+    else:
+        edit(folder / "config.json", quantization_config=None)
+        config = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+        (folder / place).write_text(json.dumps({"quantization": config}))
+    assert_same_weights(folder, weights)
+    assert source_of(folder).matrix(f"{LAYER}.mlp.up_proj", 384, 256).activations == activations
+    assert "fp8 weights and fp8 cache" in load(folder, quantization="modelopt").description
+
+
+def test_modelopt_is_judged_by_its_small_files_alone(tiny_model, tmp_path):
+    def describe(**layers):
+        layers = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
+        config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
+
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    describe(a="FP8", b="W8A16_FP8")
+    stored = read_model_config(tmp_path).fp8
+    assert [stored.scheme_of(name).activations for name in "ab"] == ["static", None]
+    describe(a="FP8", b="NVFP4")
+    assert "ModelOpt's NVFP4" in refusal(tmp_path)
+
+
+def test_fbgemm_bounds_the_activations_scale(plain, tmp_path):
+    folder = tmp_path / "fp8"
+    weights = write_fp8_method(plain("llama"), folder, scale_name="weight_scale", **PER_CHANNEL)
+    expected, errors = scores_with(weights, plain("llama"), tmp_path), []
+    for bound in (1200.0, 0.5):
+        config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": bound}
+        edit(folder / "config.json", quantization_config=config)
+        errors.append(np.abs(scores(folder, backend="torch") - expected).mean())
+    assert_same_weights(folder, weights)
+    assert errors[0] < 0.15 < errors[1]
+
+
 def test_fused_parts_keep_their_weight_scales_and_share_the_largest_input_scale(static):
     source, sizes = source_of(static), {"q": 256, "k": 64, "v": 64}
     parts = fp8.fuse([source.matrix(f"{LAYER}.self_attn.{n}_proj", sizes[n], 256) for n in sizes])
@@ -185,7 +238,13 @@ def group(**changes):
         ({"quant_method": "awq"}, "AWQ"),
         ({"quant_method": "gptq"}, "GPTQ"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        ({"quant_method": "modelopt", "kv_cache_scheme": "INT8"}, "INT8 cache"),
+        (
+            {"quant_method": "modelopt", "kv_cache_scheme": {"type": "float", "num_bits": 4}},
+            "float4",
+        ),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": "high"}, "activation_scale_ub"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "activation_scheme": "lazy"}, "activation_scheme"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),

@@ -49,6 +49,9 @@ class Fp8Matrix:
     # rounded to the backend's dtype, as for None.
     activations: Literal["dynamic", "static"] | None = None
     input_scale: float = 1.0
+    # A dynamic scale counts no magnitude above this. An outlier then saturates, and does not
+    # round the rest of its token to zero.
+    input_bound: float | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

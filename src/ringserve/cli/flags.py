@@ -157,7 +157,7 @@ def _dtype(text: str) -> str:
 
 
 def _quantization(text: str) -> str | None:
-    choose = one_of("int8", "fp8", "compressed-tensors", lacking=("",))
+    choose = one_of("int8", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", lacking=("",))
     return None if text.lower() == "none" else choose(text)
 
 

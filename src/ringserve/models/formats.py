@@ -8,6 +8,9 @@ from ringserve.errors import StartupError
 from ringserve.models.config import ModelConfig
 from ringserve.models.weights import DummyWeights, FusedWeights, SafetensorsWeights, WeightSource
 
+# These values of --quantization quantise nothing: they say that the checkpoint is quantised.
+_STORED_METHODS = ("compressed-tensors", "modelopt", "fbgemm_fp8")
+
 _DTYPES: dict[str, Dtype] = {
     "bfloat16": "bfloat16",
     "float16": "float16",
@@ -35,7 +38,7 @@ def check_format_flags(config: EngineConfig) -> None:
     for flag, value, choices in (
         ("--load-format", config.load_format, ("auto", "safetensors", "dummy")),
         ("--dtype", config.dtype, ("auto", *_DTYPES)),
-        ("--quantization", config.quantization, ("int8", "fp8", "compressed-tensors")),
+        ("--quantization", config.quantization, ("int8", "fp8", *_STORED_METHODS)),
         ("--kv-cache-dtype", config.kv_cache_dtype, ("auto", *_CACHE_DTYPES)),
     ):
         if value is not None and value not in choices:
@@ -50,10 +53,10 @@ def choose_formats(config: EngineConfig, model: ModelConfig, stored_dtype: Dtype
             f"{config.model} is FP8 already; leave out --quantization int8, "
             "or use the unquantised checkpoint."
         )
-    if config.quantization == "compressed-tensors" and not model.has_fp8_weights:
+    if config.quantization in _STORED_METHODS and not model.has_fp8_weights:
         raise StartupError(
-            f"--quantization compressed-tensors needs a checkpoint that is, and {config.model} is "
-            "not; use --quantization fp8 or int8 to quantise it at load."
+            f"--quantization {config.quantization} needs a checkpoint that is, and {config.model} "
+            "is not; use --quantization fp8 or int8 to quantise it at load."
         )
     own_cache: CacheDtype = "fp8" if model.fp8 and model.fp8.cache else dtype
     return Formats(

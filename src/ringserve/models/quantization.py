@@ -1,12 +1,14 @@
-"""What config.json's quantization_config says, as far as it is FP8; the rest is refused by name."""
+"""How a checkpoint says it is quantised, as far as that is FP8; the rest is refused by name."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ringserve.errors import StartupError
 from ringserve.models.fp8 import GROUP_MULTIPLE
 from ringserve.models.settings import Settings
+
+MODELOPT_FILE = "hf_quant_config.json"
 
 _FORMATS = ("float-quantized", "naive-quantized", "mixed-precision")
 
@@ -18,6 +20,15 @@ class Fp8Scheme:
     activations: Literal["dynamic", "static"] | None = "dynamic"
     block: tuple[int, int] | None = None  # outputs and inputs under one scale
     targets: tuple[str, ...] = ()  # modules' names, or "re:" and a pattern
+    input_bound: float | None = None  # see `Fp8Matrix`
+
+
+_MODELOPT_SCHEMES = {
+    "FP8": Fp8Scheme("static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Scheme("dynamic"),
+    "FP8_PB_WO": Fp8Scheme("dynamic", (128, 128)),  # despite its name, vLLM runs it as W8A8
+    "W8A16_FP8": Fp8Scheme(None),
+}
 
 
 @dataclass(frozen=True)
@@ -40,9 +51,14 @@ def read_quantization(config: Settings) -> Fp8Config | None:
     # Early releases of compressed-tensors used the second key.
     key = next((key for key in ("quantization_config", "compression_config") if key in config), "")
     if not key:
-        return None
+        older = config.path.with_name(MODELOPT_FILE)  # all that ModelOpt wrote before version 0.31
+        return _read_modelopt(Settings.read(older)) if older.exists() else None
     section = config.section(key)
     method = section.text("quant_method", "an unknown method")
+    if method.startswith("modelopt") or section.section("producer").get("name") == "modelopt":
+        return _read_modelopt(section)
+    if method == "fbgemm_fp8":
+        return Fp8Config((Fp8Scheme(input_bound=section.optional_number("activation_scale_ub")),))
     if method == "fp8":
         return _read_fp8(section)
     if method in ("compressed-tensors", "compressed_tensors"):
@@ -58,6 +74,32 @@ def _read_fp8(config: Settings) -> Fp8Config:
         raise _refusal(config, f"FP8 in the format {config.get('fmt')}")
     block = _block(config, "weight_block_size") if "weight_block_size" in config else None
     return Fp8Config((Fp8Scheme(activations, block),), cache=bool(config.get("kv_cache_scheme")))
+
+
+def _read_modelopt(config: Settings) -> Fp8Config | None:
+    if "quantization" in config:
+        config = config.section("quantization")
+    if config.text("quant_algo", "").upper() == "MIXED_PRECISION":
+        layers = config.section("quantized_layers")
+        modules: dict[Fp8Scheme, list[str]] = {}
+        for name in layers.values:
+            modules.setdefault(_modelopt_scheme(layers.section(name)), []).append(name)
+        schemes = tuple(replace(each, targets=tuple(names)) for each, names in modules.items())
+    else:
+        schemes = (_modelopt_scheme(config),) if "quant_algo" in config else ()
+    cache = config.get("kv_cache_quant_algo", config.get("kv_cache_scheme"))
+    if isinstance(cache, dict):
+        _strategy(config, "kv_cache_scheme", "cache", ("tensor",))
+    elif cache and str(cache).upper() != "FP8":
+        raise _refusal(config, f"ModelOpt's {cache} cache")
+    return Fp8Config(schemes, cache=bool(cache)) if schemes or cache else None
+
+
+def _modelopt_scheme(config: Settings) -> Fp8Scheme:
+    algorithm = config.text("quant_algo", "unnamed algorithm")
+    if algorithm.upper() not in _MODELOPT_SCHEMES:
+        raise _refusal(config, f"ModelOpt's {algorithm}")
+    return _MODELOPT_SCHEMES[algorithm.upper()]
 
 
 def _read_compressed_tensors(config: Settings) -> Fp8Config:

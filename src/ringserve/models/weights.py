@@ -1,6 +1,7 @@
 """Where a model's tensors come from: safetensors files, or random numbers."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -90,6 +91,8 @@ class SafetensorsWeights:
         # Despite its name, the second is a factor too.
         stored = self._find(f"{module}.weight_scale", f"{module}.weight_scale_inv")
         scales = _read_scales(stored)
+        if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt stores block scales
+            scales, stored = scales[:, 0, :, 0], replace(stored, shape=scales.shape[::2])
         height, group = scheme.block or _DEFAULT_BLOCK
         if scales.size == 1 or scales.shape in ((outputs,), (outputs, 1)):
             scales, group = np.broadcast_to(scales.reshape(-1, 1), (outputs, 1)), inputs
@@ -105,6 +108,7 @@ class SafetensorsWeights:
             group=min(group, inputs),
             activations=scheme.activations,
             input_scale=input_scale,
+            input_bound=scheme.input_bound,
         )
 
     def _scalar(self, *names: str) -> float:

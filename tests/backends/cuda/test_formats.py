@@ -43,6 +43,7 @@ def test_w8a8(capability, activations, group, width):
     matrix = Fp8Matrix(
         codes=rng.choice(FINITE_CODES, (80, width)),
         **{"scales": scales, "group": group, "activations": activations, "input_scale": 2**-6},
+        input_bound=1.5 if group == 48 else None,
     )
     bias, norm = normal(rng, 80), normal(rng, width)
 

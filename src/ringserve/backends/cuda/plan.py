@@ -169,6 +169,7 @@ class Plan:
             scales=scratch("scales", (x.most_rows, len(weight.scales)), torch.float32)[:count],
             group=weight.group,
             static_scale=weight.input_scale,
+            bound=weight.input_bound,
         )
         if x.producer is not None and x.producer[0] is self.calls[-1]:
             self.calls[-1] = x.producer[1](encoding)

@@ -24,6 +24,7 @@ class Matrix:
     # The codes that activations are multiplied as: int8, uint8 for FP8, or None for plain numbers.
     input_codes: torch.dtype | None = None
     input_scale: float | None = None  # None: one is found for each token and group
+    input_bound: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +65,7 @@ def _load_fp8(
         bias=bias,
         input_codes=torch.uint8 if first.activations else None,
         input_scale=float(first.input_scale) if first.activations == "static" else None,
+        input_bound=first.input_bound,
     )
 
 

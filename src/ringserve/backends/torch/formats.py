@@ -89,10 +89,10 @@ class Linear:
         self._bias = None if bias is None else to_tensor(bias)
         self._slabs = [slab for part in parts for slab in _slabs(part, dtype)]
         first = parts[0]
-        self._fp8_inputs: tuple[int, float | None] | None = None  # the group, and a static scale
+        self._fp8_inputs: tuple[int, float | None, float | None] | None = None  # see _round_fp8
         if isinstance(first, Fp8Matrix) and first.activations:
             static = first.activations == "static"
-            self._fp8_inputs = first.group, first.input_scale if static else None
+            self._fp8_inputs = first.group, first.input_scale if static else None, first.input_bound
 
     @property
     def nbytes(self) -> int:
@@ -122,8 +122,8 @@ def _slabs(part: HostMatrix, dtype: torch.dtype) -> Iterator[Rows | Fp8Rows]:
             yield Rows(to_tensor(part[rows]), dtype)
 
 
-def _round_fp8(x: Tensor, group: int, static_scale: float | None) -> Tensor:
+def _round_fp8(x: Tensor, group: int, static_scale: float | None, bound: float | None) -> Tensor:
     groups = _in_groups(x, group)
-    largest = groups.abs().amax(dim=-1, keepdim=True)
+    largest = groups.abs().amax(dim=-1, keepdim=True).clamp(0, bound)
     scales = static_scale or (largest / FP8_MAX).clamp(min=torch.finfo().tiny)
     return decode_fp8(encode_fp8(groups, scales), scales).flatten(1)[:, : x.shape[1]]

@@ -15,10 +15,14 @@ _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def scale_for(x: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+def scale_for(
+    x: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, bound: tl.tensor
+) -> tl.tensor:
     """The scale that takes the largest magnitude along an axis to the format's largest code."""
     # tl.max skips NaN, which would let a broken activation pass for a number.
     largest = tl.max(tl.where(x == x, tl.abs(x), INFINITY), AXIS, keep_dims=True)
+    if bound is not None:
+        largest = tl.minimum(largest, bound)
     top = tl.full(largest.shape, 127.0 if tl.int8 == FORMAT else FP8_MAX, tl.float32)
     return tl.maximum(tl.div_rn(largest, top), tl.full(largest.shape, _SMALLEST_NORMAL, tl.float32))
 

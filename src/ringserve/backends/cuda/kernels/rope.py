@@ -127,7 +127,7 @@ def rope_and_store(
 
     index = vector_index(slot // BLOCK, slot % BLOCK, head, KV_HEADS, BLOCK)
     if scales is not None:
-        scale = scale_for(x, 1, tl.int8)
+        scale = scale_for(x, 1, tl.int8, None)
         tl.store(scales + index, scale, live)
         stored = encode(x, scale, tl.int8)
     elif pool.dtype.element_ty == tl.uint8:

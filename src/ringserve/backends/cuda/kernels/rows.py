@@ -25,6 +25,7 @@ class Encoding:
     scales: Tensor  # float32 [rows, groups]
     group: int
     static_scale: float | None
+    bound: float | None = None  # on the magnitude that a dynamic scale is fitted to
 
 
 def gather(
@@ -90,6 +91,7 @@ def _emitting(
         codes=encoding.codes if encoding else None,
         scales=encoding.scales if encoding else None,
         static_scale=encoding.static_scale if encoding else None,
+        bound=encoding.bound if encoding else None,
         **inputs,
         **tile,
     )
@@ -131,6 +133,7 @@ def _emit(
     codes: tl.tensor,
     scales: tl.tensor,
     static_scale: tl.tensor,
+    bound: tl.tensor,
     places: tl.tuple,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -142,7 +145,7 @@ def _emit(
         tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), live)
     if codes is not None:
         if static_scale is None:
-            scale = scale_for(y, 2, codes.dtype.element_ty)
+            scale = scale_for(y, 2, codes.dtype.element_ty, bound)
         else:
             scale = tl.zeros((y.shape[0], y.shape[1], 1), tl.float32) + static_scale
         tl.store(codes + row * WIDTH + column, encode(y, scale, codes.dtype.element_ty), live)
@@ -191,6 +194,7 @@ def add_norm_rows(
     codes: tl.tensor,
     scales: tl.tensor,
     static_scale: tl.tensor,
+    bound: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -206,7 +210,7 @@ def add_norm_rows(
     tl.store(total + row * WIDTH + column, y, live)
     squares = tl.sum(tl.sum(y * y, 2, keep_dims=True), 1, keep_dims=True)
     y *= tl.rsqrt(squares / WIDTH + eps) * tl.load(weight + column, column < WIDTH, 0.0)
-    _emit(y, out, codes, scales, static_scale, places, rows, WIDTH, GROUP)
+    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -217,6 +221,7 @@ def gate_rows(
     codes: tl.tensor,
     scales: tl.tensor,
     static_scale: tl.tensor,
+    bound: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -231,7 +236,7 @@ def gate_rows(
     # Both are x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
     opening = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x
     y = x / (1 + tl.exp(-opening)) * up
-    _emit(y, out, codes, scales, static_scale, places, rows, WIDTH, GROUP)
+    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -241,6 +246,7 @@ def convert_rows(
     codes: tl.tensor,
     scales: tl.tensor,
     static_scale: tl.tensor,
+    bound: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -251,4 +257,4 @@ def convert_rows(
     places = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = places
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
-    _emit(y, out, codes, scales, static_scale, places, rows, WIDTH, GROUP)
+    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
