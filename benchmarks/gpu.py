@@ -63,7 +63,7 @@ class Figure:
     batch: int
     seconds: float  # of one step, which is one token of every sequence
     bytes_read: int  # by one step, at the least
-    in_use: float  # the share of the card's memory
+    in_use: float  # the share of the GPU's memory
 
 
 def model_of(settings: dict) -> ModelConfig:
@@ -85,7 +85,7 @@ class Rings:
             ring.reserve()
         self._position = load.ring.sinks + load.ring.window
 
-        # One ring is computed, and the others are copies: zeros would spare the card some power.
+        # One ring is computed, and the others are copies: zeros would spare the GPU some power.
         first = self.rings[0]
         for start in range(0, self._position, load.ring.slack):
             ids = range(start, min(start + load.ring.slack, self._position))
@@ -168,17 +168,15 @@ def bandwidth(device: Device, size: int = 1 << 30) -> float:
     times = []
     for _ in range(3):
         began = time.perf_counter()
-        device.queue([partial(target.copy_, source)] * 10)
-        device.mark()()
+        device.enqueue([partial(target.copy_, source)] * 10)
+        device.record_event()()
         times.append(time.perf_counter() - began)
     return 20 * size / min(times)
 
 
 def report(device: Device, shapes: dict, formats: list[str], load: Load, floor: float) -> None:
-    print(f"{device.card.name}: a copy moves {floor / 1e9:,.0f} GB/s")
-    print(
-        f"{'':24}{'batch':>6}{'ms/token':>10}{'tokens/s':>10}{'bandwidth':>11}{'card in use':>13}"
-    )
+    print(f"{device.gpu.name}: a copy moves {floor / 1e9:,.0f} GB/s")
+    print(f"{'':24}{'batch':>6}{'ms/token':>10}{'tokens/s':>10}{'bandwidth':>11}{'GPU in use':>13}")
     for shape, settings in shapes.items():
         for weights in formats:
             figures = measure(device, settings, weights == "fp8", load)

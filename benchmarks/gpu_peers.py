@@ -31,14 +31,14 @@ def measure(
 def _transformers(device: Device, settings: dict, context: int, steps: int) -> float:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    with device.place:
+    with device.torch_device:
         config = AutoConfig.for_model(**settings)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.arange(context)[None] % config.vocab_size
     times = []
 
     def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        device.mark()()
+        device.record_event()()
         times.append(time.perf_counter())
         return scores
 

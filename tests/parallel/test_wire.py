@@ -10,7 +10,7 @@ import pytest
 
 from ringserve.backends.protocol import Batch, GroupBatch
 from ringserve.execution.ranks import wire
-from ringserve.execution.ranks.channel import Channel, Kind
+from ringserve.execution.ranks.channel import MessageKind, RankChannel
 from ringserve.step import (
     CopySlots,
     LogitsRequest,
@@ -22,11 +22,11 @@ from ringserve.step import (
 
 
 def carried(arrays):
-    near, far = map(Channel, socket.socketpair())
-    near.send(Kind.STEP, arrays)
+    near, far = map(RankChannel, socket.socketpair())
+    near.send(MessageKind.STEP, arrays)
     near.close()
     kind, arrived = far.receive()
-    assert kind == Kind.STEP
+    assert kind == MessageKind.STEP
     with pytest.raises(ConnectionError):
         far.receive()
     far.close()
@@ -73,7 +73,7 @@ def test_a_step_arrives_whole(seed):
     edits = [ZeroBlocks(list(numbers(rng))), CopySlots(list(numbers(rng)), list(numbers(rng)))]
     edits, batch = rng.choices(edits, k=rng.randrange(4)), random_batch(rng)
     assert wire.decode_step(carried(wire.encode_edits(edits))) == (edits, None)
-    message = wire.encode_edits(edits) + wire.encode_batch(batch, token_ids=True, questions=True)
+    message = wire.encode_edits(edits) + wire.encode_batch(batch, token_ids=True, sampling=True)
     arrived_edits, arrived = wire.decode_step(carried(message))
     assert (arrived_edits, comparable(arrived)) == (edits, comparable(batch))
 
@@ -83,7 +83,7 @@ def test_a_rank_is_not_told_the_tokens_that_it_has_no_use_for():
         random_batch(random.Random(0)),
         logits_requests=[LogitsRequest(2, SamplingMetadata(), 77, 1)],
     )
-    message = wire.encode_edits([]) + wire.encode_batch(batch, token_ids=False, questions=False)
+    message = wire.encode_edits([]) + wire.encode_batch(batch, token_ids=False, sampling=False)
     _, arrived = wire.decode_step(carried(message))
     assert (list(arrived.token_ids), arrived.logits_requests) == ([0, 0, 0], [LogitsRequest(2)])
 

@@ -1,4 +1,4 @@
-"""Compiles every launch of one rank of Llama-70B for a card that is not there.
+"""Compiles every launch of one rank of Llama-70B for a GPU that is not there.
 
     python -m tests.backends.cuda.compiling CAPABILITY FORMAT...
 
@@ -35,7 +35,7 @@ LLAMA_70B = {
     **{"intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8},
     **{"num_hidden_layers": 1, "max_position_embeddings": 8192, "tie_word_embeddings": False},
 }
-CARDS = {
+GPUS = {
     80: DeviceProperties(name="A100", capability=80, multiprocessors=108, shared_memory=163 << 10),
     89: DeviceProperties(name="L40S", capability=89, multiprocessors=142, shared_memory=99 << 10),
     90: DeviceProperties(name="H100", capability=90, multiprocessors=132, shared_memory=227 << 10),
@@ -58,12 +58,12 @@ FORMATS = {
 class Compiler(Interpreter):
     """A device that compiles what it is given, and runs nothing."""
 
-    place = torch.device("meta")
+    torch_device = torch.device("meta")
 
-    def __init__(self, card):
-        super().__init__(card, total_memory=80 << 30)
+    def __init__(self, gpu):
+        super().__init__(gpu, total_memory=80 << 30)
         self.binaries = {}
-        target = GPUTarget("cuda", card.capability, 32)
+        target = GPUTarget("cuda", gpu.capability, 32)
         driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0)
         driver.get_current_stream = lambda _: 0
         triton.runtime.driver.set_active(driver)
@@ -71,7 +71,7 @@ class Compiler(Interpreter):
         CompiledKernel._init_handles = lambda _: None
         CompiledKernel.run = lambda *arguments: self._launched.append(arguments)
 
-    def queue(self, calls):
+    def enqueue(self, calls):
         for call in calls:
             if isinstance(call, Launch):
                 call()
@@ -113,7 +113,7 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
     options = BackendOptions(
         dtype=dtype, quantization=quantization, threads=1, max_tokens=2048, max_logits_requests=256
     )
-    scaled_mm = device.card.capability >= 90 and dtype == "bfloat16"
+    scaled_mm = device.gpu.capability >= 90 and dtype == "bfloat16"
     backend = CudaBackend(replace(options, enforce_eager=True), device, scaled_mm=scaled_mm)
     decoder = load_decoder(config, NoWeights(fp8), backend, shard, progress=False)
     if ranks > 1:
@@ -128,7 +128,7 @@ def compile_every_shape(device, backend):
     for tokens in (1, 3, 17, 33, 70, 200, 300, 1000):
         for logits_requests in {0, min(tokens, 20), min(tokens, 256)}:
             shape = backend.steps.shapes.fit([tokens], logits_requests, rotary, probes=tokens < 99)
-            device.queue(backend.steps.plan(shape).calls)
+            device.enqueue(backend.steps.record(shape).calls)
     backend.copy_slots(range(16), range(16, 32))
     backend.zero_blocks(range(32))
 
@@ -151,7 +151,7 @@ def describe(binary, call):
 
 
 def main(capability, *formats):
-    device = Compiler(CARDS[int(capability)])
+    device = Compiler(GPUS[int(capability)])
     for name in formats:
         device.binaries = {}
         backend = start(device, **FORMATS[name])

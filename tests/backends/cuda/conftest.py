@@ -1,4 +1,4 @@
-"""These tests run in Triton's interpreter, or on a card under `make test-gpu`."""
+"""These tests run in Triton's interpreter, or on a GPU under `make test-gpu`."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ elif not ON_GPU:
 
 
 @pytest.fixture(scope="session", autouse=ON_GPU)
-def card():
+def gpu():
     from ringserve.backends.cuda.gpu import Gpu
 
     try:

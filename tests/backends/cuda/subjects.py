@@ -8,25 +8,25 @@ import torch
 
 from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.gpu import Gpu
-from ringserve.backends.cuda.interpreter import CARD, Interpreter
+from ringserve.backends.cuda.interpreter import PROPERTIES, Interpreter
 from tests.backends.rig import ROUNDING, Rig, Subject
 
 ON_GPU = os.environ.get("RINGSERVE_TEST_GPU") == "1"
-interpreter_only = pytest.mark.skipif(ON_GPU, reason="it looks inside the stand-in for a card")
+interpreter_only = pytest.mark.skipif(ON_GPU, reason="it looks inside the stand-in for a GPU")
 
 
-def open_device(**card):
-    """The GPU, or the interpreter. `card` may claim less than either has."""
-    device = Gpu(0) if ON_GPU else Interpreter(CARD)
-    if "capability" in card:
-        card["capability"] = min(card["capability"], device.card.capability)
-    device.card = replace(device.card, **card)
+def open_device(**gpu):
+    """The GPU, or the interpreter. `gpu` may claim less than either has."""
+    device = Gpu(0) if ON_GPU else Interpreter(PROPERTIES)
+    if "capability" in gpu:
+        gpu["capability"] = min(gpu["capability"], device.gpu.capability)
+    device.gpu = replace(device.gpu, **gpu)
     return device
 
 
 def make_backend(options, device=None, **changes):
     device = device or open_device()
-    scaled_mm = device.card.capability >= 90 and (options.dtype == "bfloat16" or not ON_GPU)
+    scaled_mm = device.gpu.capability >= 90 and (options.dtype == "bfloat16" or not ON_GPU)
     return CudaBackend(replace(options, **changes), device, scaled_mm=scaled_mm)
 
 
@@ -55,10 +55,10 @@ class CudaSubject(Subject):
         return rig
 
 
-def subject_for(dtype, seeds=1, **card):
+def subject_for(dtype, seeds=1, **gpu):
     def create(options):
         # The rig's links copy through the host, which a real graph cannot hold.
-        return make_backend(options, open_device(**card), enforce_eager=ON_GPU)
+        return make_backend(options, open_device(**gpu), enforce_eager=ON_GPU)
 
     # Activations pass between operators in the dtype of the case, which may be the coarsest.
     return CudaSubject(create=create, dtype=dtype, rounding=ROUNDING[dtype], seeds=seeds)

@@ -37,7 +37,7 @@ def test_the_tests_and_the_benchmark_import_with_few_packages():
 
 @pytest.mark.slow
 def test_the_report(capsys, monkeypatch):
-    monkeypatch.setattr("ringserve.backends.cuda.self_check.TRIALS", {})
+    monkeypatch.setattr("ringserve.backends.cuda.self_check.CHECKS", {})
     device = open_device()
     ring = RingShape(window=24, sinks=4, slack=16)
     load = gpu.Load(ring, most_sequences=3, most_tokens=16, utilization=0.04, steps=2, profile=True)

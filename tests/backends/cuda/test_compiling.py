@@ -1,4 +1,4 @@
-"""Every launch of one of Llama-70B's eight ranks compiles for real cards."""
+"""Every launch of one of Llama-70B's eight ranks compiles for real GPUs."""
 
 import json
 import os

@@ -1,11 +1,11 @@
-"""The whole engine on the cuda backend. On a card these run where its packages are installed."""
+"""The whole engine on the cuda backend. On a GPU these run where its packages are installed."""
 
 import pytest
 
 for package in ("transformers", "llguidance", "psutil"):
     pytest.importorskip(package)
 
-from ringserve.backends.cuda.steps import Steps  # noqa: E402
+from ringserve.backends.cuda.step_runner import StepRunner  # noqa: E402
 from ringserve.request import StructuredOutputsParams  # noqa: E402
 from tests.backends.cuda.subjects import ON_GPU  # noqa: E402
 from tests.support.checkpoints import tiny_checkpoint  # noqa: E402
@@ -36,13 +36,13 @@ def assert_decodes_as_the_paper_does(engine, model, prompt, count, tolerance=0.0
 
 def test_decoding_across_the_wrap_of_a_ring(engine, model, monkeypatch):
     """The ring has 288 slots. Steps overlap, and are replayed from a graph."""
-    launch, carried = Steps.launch, []
+    launch, carried = StepRunner.launch, []
 
     def noting(steps, batch):
         carried.append(batch.token_ids[0] < 0 and steps.in_flight == 1 and bool(steps.graphs))
         return launch(steps, batch)
 
-    monkeypatch.setattr(Steps, "launch", noting)
+    monkeypatch.setattr(StepRunner, "launch", noting)
     assert_decodes_as_the_paper_does(engine, model, random_ids(282), 12)
     assert sum(carried) >= 10
 

@@ -1,4 +1,4 @@
-"""What the shared cases lack: FP8 activations, cards without FP8, and 64-bit offsets."""
+"""What the shared cases lack: FP8 activations, GPUs without FP8, and 64-bit offsets."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,8 @@ def test_encoding_is_torchs_at_every_code_and_on_both_sides_of_every_tie():
     device = open_device()
     codes, scales = device.zeros(x.shape, torch.uint8), device.zeros((1, 1), torch.float32)
     encoding = rows.Encoding(codes, scales, x.shape[1], static_scale=1.0)
-    device.queue([rows.convert(x.to(device.place), None, encoding)])
-    device.mark()()
+    device.enqueue([rows.convert(x.to(device.torch_device), None, encoding)])
+    device.record_event()()
     assert codes.cpu().equal(encode_fp8(x, 1.0))
 
 
@@ -66,13 +66,13 @@ def test_w8a8(capability, activations, group, width):
         assert_within(actual, expected, 0.02 * np.abs(expected).max())
 
     steps = rigs[0].backend.steps
-    calls = steps.plan(steps.shapes.fit([1], 0, (16,))).calls
-    has_fp8 = open_device(capability=capability).card.capability >= 90
+    calls = steps.record(steps.shapes.fit([1], 0, (16,))).calls
+    has_fp8 = open_device(capability=capability).gpu.capability >= 90
     product = "_scaled_mm" if has_fp8 and group == width else "scaled_matmul"
     assert [_name(call) for call in calls[1:-1]] == ["add_norm_rows", product]
 
 
-def test_a_card_without_fp8_widens_weights_and_cache_by_hand():
+def test_a_gpu_without_fp8_widens_weights_and_cache_by_hand():
     subject = subject_for("bfloat16", capability=80)
     ProductCases().test_every_finite_fp8_code_is_exact(subject, "bfloat16")
     scene = Scene(np.random.default_rng(0), "fp8", head_size=32, kv_heads=1)

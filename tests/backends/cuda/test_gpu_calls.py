@@ -7,7 +7,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from ringserve.backends.cuda.gpu import DeviceProperties, Gpu, Memory, has_gpu
+from ringserve.backends.cuda.gpu import DeviceProperties, Gpu, MemorySnapshot, has_gpu
 from ringserve.errors import StartupError
 from tests.backends.cuda.subjects import interpreter_only
 
@@ -33,18 +33,18 @@ def cuda(monkeypatch):
     return torch.cuda
 
 
-def test_the_card_and_its_memory(cuda):
+def test_the_gpu_and_its_memory(cuda):
     gpu = Gpu(0)
     assert has_gpu()
-    assert gpu.card == DeviceProperties(
+    assert gpu.gpu == DeviceProperties(
         name="H100", capability=90, multiprocessors=132, shared_memory=232448
     )
     cuda.mem_get_info.return_value = 600, 1000
-    assert gpu.memory() == Memory(total=1000, free=600, taken=300, passing=20)
+    assert gpu.memory() == MemorySnapshot(total=1000, free=600, taken=300, transient=20)
 
 
 def test_a_mark_waits_only_when_it_is_called(cuda):
-    wait, event = Gpu(0).mark(), cuda.Event.return_value
+    wait, event = Gpu(0).record_event(), cuda.Event.return_value
     assert (event.record.call_count, event.synchronize.call_count) == (1, 0)
     wait()
     assert event.synchronize.call_count == 1
@@ -60,7 +60,7 @@ def test_calls_are_made_inside_the_capture_and_not_at_replay(cuda):
         log.append("end")
 
     cuda.graph.return_value = capturing()
-    Gpu(0).recorder()([lambda: log.append("call")])()
+    Gpu(0).graph_pool()([lambda: log.append("call")])()
     assert log == ["begin", "call", "end"]
     assert cuda.CUDAGraph.return_value.replay.call_count == 1
 

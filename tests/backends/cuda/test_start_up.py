@@ -11,7 +11,7 @@ from ringserve.backends.cuda import self_check
 from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.fallback import FallbackBackend
 from ringserve.backends.cuda.kernels.launch import Launch
-from ringserve.backends.cuda.self_check import GRAPHS, SCALED_MM, TRIALS, find_faults
+from ringserve.backends.cuda.self_check import CHECKS, GRAPHS, SCALED_MM, find_failures
 from ringserve.backends.cuda.startup import checked_backend
 from ringserve.backends.device import DeviceBackend
 from ringserve.backends.torch import TorchBackend
@@ -25,7 +25,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def only(monkeypatch, *names):
-    monkeypatch.setattr(self_check, "TRIALS", {name: TRIALS[name] for name in names})
+    monkeypatch.setattr(self_check, "CHECKS", {name: CHECKS[name] for name in names})
 
 
 def disable(monkeypatch, name):
@@ -58,10 +58,10 @@ def test_sound_kernels_pass(options, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in TRIALS if name not in (SCALED_MM, GRAPHS)])
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in (SCALED_MM, GRAPHS)])
 def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name):
     disable(monkeypatch, name)
-    assert next(find_faults(BF16, open_device(), scaled_mm=True)).name == name
+    assert next(find_failures(BF16, open_device(), scaled_mm=True)).name == name
 
 
 def test_the_torch_backend_serves_in_place_of_a_wrong_kernel(monkeypatch, caplog):
@@ -81,35 +81,35 @@ def test_the_torch_backend_serves_in_place_of_a_wrong_kernel(monkeypatch, caplog
 
 @interpreter_only
 def test_the_fallback_keeps_every_tensor_on_its_device(monkeypatch):
-    """The meta device, like a card, refuses to compute with a tensor that was left on the CPU."""
+    """The meta device, like a GPU, refuses to compute with a tensor that was left on the CPU."""
     seen = []
     monkeypatch.setattr(TorchOperators, "sample", lambda _, logits, cap: seen.append(logits.device))
     device = open_device()
-    device.place = torch.device("meta")
+    device.torch_device = torch.device("meta")
     tiny = Tiny(FallbackBackend(OPTIONS, device, "a kernel"))
     tiny.run([1, 2, 3], [4])
     tiny.backend.copy_slots([0], [1])
     tiny.backend.zero_blocks([0])
-    assert seen == [device.place]
+    assert seen == [device.torch_device]
 
 
 def test_the_triton_kernel_serves_in_place_of_a_failing_scaled_mm(monkeypatch, caplog):
     def refuse(*_, **__):
         raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
 
-    if open_device().card.capability < 90:
-        pytest.skip("torch._scaled_mm is not used on this card")
+    if open_device().gpu.capability < 90:
+        pytest.skip("torch._scaled_mm is not used on this GPU")
     only(monkeypatch, SCALED_MM)
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
     backend = checked_backend(replace(BF16, max_tokens=256, enforce_eager=True), open_device())
     assert "torch._scaled_mm raised RuntimeError (CUBLAS_STATUS_NOT_SUPPORTED)" in caplog.text
-    assert TRIALS[SCALED_MM](self_check.Bench(backend, BF16.layout, 32))[0].any()
+    assert CHECKS[SCALED_MM](self_check.Harness(backend, BF16.layout, 32))[0].any()
 
 
 def test_steps_run_eagerly_if_a_graph_replays_wrongly(monkeypatch, caplog):
     only(monkeypatch, GRAPHS)
     device = open_device()
-    device.recorder = lambda: lambda calls: calls[0]
+    device.graph_pool = lambda: lambda calls: calls[0]
     backend = checked_backend(BF16, device)
     assert "CUDA graph replay differs" in caplog.text and "--enforce-eager" in caplog.text
     assert isinstance(backend, CudaBackend) and "eager" in backend.description

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ringserve.backends.cuda.gpu import Memory
+from ringserve.backends.cuda.gpu import MemorySnapshot
 from ringserve.backends.cuda.interpreter import Interpreter
 from ringserve.backends.cuda.memory import pool_bytes
-from ringserve.backends.cuda.shapes import Shapes
+from ringserve.backends.cuda.shapes import BatchShapes
 from ringserve.backends.torch import TorchBackend
 from ringserve.errors import StartupError
 from ringserve.step import SamplingMetadata
@@ -55,8 +55,8 @@ class Watched:
         self.host_tensors.append(self._device.host_words(count))
         return self.host_tensors[-1]
 
-    def mark(self):
-        wait = self._device.mark()
+    def record_event(self):
+        wait = self._device.record_event()
 
         def counted():
             self.waits += 1
@@ -77,10 +77,10 @@ def test_a_graph_serves_every_step_that_pads_to_its_size(reference, eager):
 
 
 def test_a_step_takes_its_tokens_from_the_one_in_flight(tiny, reference):
-    drawn, expected = [[3], [5]], []
+    sampled, expected = [[3], [5]], []
     for _ in range(4):
-        expected += reference.run(*drawn)
-        drawn = [[token.token_id] for token in reversed(expected[-2:])]
+        expected += reference.run(*sampled)
+        sampled = [[token.token_id] for token in reversed(expected[-2:])]
 
     running, actual = tiny.backend.launch(tiny.batch([3], [5])), []
     for _ in range(3):
@@ -148,7 +148,9 @@ def test_the_pool_takes_what_the_largest_step_leaves():
 
 def test_the_pool_of_an_h100():
     total, context, taken = 81559 << 20, 530 << 20, 10 << 30
-    alone = Memory(total=total, free=total - context - taken, taken=taken, passing=1 << 20)
+    alone = MemorySnapshot(
+        total=total, free=total - context - taken, taken=taken, transient=1 << 20
+    )
     assert 0.96 < (context + taken + pool_bytes(alone, 0.97)) / total < 0.98
     assert pool_bytes(alone, 1.0) < alone.free - (256 << 20)
     shared = replace(alone, free=alone.free - total // 2)
@@ -157,7 +159,7 @@ def test_the_pool_of_an_h100():
     assert pool_bytes(alone, 0.1) < 0
 
 
-def test_a_full_card_is_refused_with_a_remedy():
+def test_a_full_gpu_is_refused_with_a_remedy():
     device = Watched(open_device())
     backend = make_backend(OPTIONS, device)
 
@@ -226,7 +228,7 @@ def test_every_step_fits_its_shape_and_every_graph_is_captured_at_start_up(limit
     options = replace(
         OPTIONS, max_tokens=tokens, max_logits_requests=logits_requests, max_sequences=sequences
     )
-    shapes = Shapes(options)
+    shapes = BatchShapes(options)
     warm = shapes.for_warming_up((8,))
     assert len(warm) <= 25
     for count in range(1, tokens + 1):

@@ -1,4 +1,4 @@
-"""Triton kernels and CUDA graphs, for NVIDIA cards from sm_80 on."""
+"""Triton kernels and CUDA graphs, for NVIDIA GPUs from sm_80 on."""
 
 from ringserve.backends.cuda.startup import start_backend
 

@@ -8,13 +8,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ringserve.backends.cuda.cache import Cache
+from ringserve.backends.cuda.cache import PagedKvCache
 from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.kernels.attention import merge_splits, paged_attention, probe_attention
 from ringserve.backends.cuda.kernels.launch import Launch, launch, power_of_two
-from ringserve.backends.cuda.shapes import SHORT_CHUNK, Shape, Tile, Tiling
+from ringserve.backends.cuda.shapes import SHORT_CHUNK, BatchShape, Tile, Tiling
 from ringserve.backends.cuda.staging import Sections
-from ringserve.backends.cuda.workspace import Rows, Workspace
+from ringserve.backends.cuda.workspace import Activations, Workspace
 from ringserve.backends.protocol import AttentionLayer
 
 _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -22,19 +22,21 @@ _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.f
 
 @dataclass(frozen=True)
 class Attention:
-    card: DeviceProperties
-    cache: Cache
+    gpu: DeviceProperties
+    cache: PagedKvCache
     workspace: Workspace
-    shape: Shape
+    shape: BatchShape
     sections: Sections
     tiling: Tiling
 
-    def launches(self, queries: Rows, layer: AttentionLayer, out: Tensor) -> Iterator[Launch]:
+    def launches(
+        self, queries: Activations, layer: AttentionLayer, out: Tensor
+    ) -> Iterator[Launch]:
         layout, workspace, tokens = self.cache.layout, self.workspace, self.shape.tokens
         own, spare = self.sections.groups[layer.group], self.sections.spare_splits
         decode, prefill = self.tiling.decode, self.tiling.prefill
         heads = {
-            "log_sums": self._floats("log sums", queries.most_rows, layer.num_heads),
+            "log_sums": self._floats("log sums", queries.max_rows, layer.num_heads),
             "KV_HEADS": layout.num_kv_heads,
             "GROUP": layer.num_heads // layout.num_kv_heads,
             "HEAD": layout.head_size,
@@ -45,10 +47,10 @@ class Attention:
 
         if self.shape.prefill:
             # Every long chunk may end in a tile that is not full.
-            most_tiles = min(tokens, tokens // prefill.tokens + tokens // (SHORT_CHUNK + 1) + 1)
+            max_tiles = min(tokens, tokens // prefill.tokens + tokens // (SHORT_CHUNK + 1) + 1)
             yield launch(
                 paged_attention,
-                (most_tiles, layout.num_kv_heads),
+                (max_tiles, layout.num_kv_heads),
                 tiles=workspace.inputs[own.prefill_tiles],
                 partials=None,
                 partial_log_sums=None,
@@ -77,8 +79,8 @@ class Attention:
         if self.shape.probes and layer.group == 0:
             yield launch(
                 probe_attention,
-                (2 * self.card.multiprocessors,),
-                mass=workspace.outputs[workspace.answer_words :].view(torch.float32),
+                (2 * self.gpu.multiprocessors,),
+                mass=workspace.outputs[workspace.result_words :].view(torch.float32),
                 header=workspace.inputs[self.sections.probes],
                 **scoring | _sizes(decode) | {"num_stages": 1},
             )
@@ -92,7 +94,7 @@ class Attention:
         pool, scales = self.cache.layer(layer.index)
         return {
             "queries": queries,
-            "pool": pool.view(self.card.fp8) if layout.dtype == "fp8" else pool,
+            "pool": pool.view(self.gpu.fp8) if layout.dtype == "fp8" else pool,
             "scales": scales,
             "inputs": inputs,
             "angles": inputs.view(torch.float32),

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ringserve.backends.cuda import logits_requests
-from ringserve.backends.cuda.cache import Cache
+from ringserve.backends.cuda.cache import PagedKvCache
 from ringserve.backends.cuda.gpu import Device
-from ringserve.backends.cuda.memory import naming_shortage, pool_bytes
-from ringserve.backends.cuda.plan import Setting
-from ringserve.backends.cuda.steps import Steps
-from ringserve.backends.cuda.weights import Matrix, load_matrix, load_vector
+from ringserve.backends.cuda.memory import explaining_out_of_memory, pool_bytes
+from ringserve.backends.cuda.operators import StepResources
+from ringserve.backends.cuda.step_runner import StepRunner
+from ringserve.backends.cuda.weights import DeviceMatrix, load_matrix, load_vector
 from ringserve.backends.cuda.workspace import Workspace
 from ringserve.backends.protocol import BackendOptions, Batch, HostArray, HostMatrix, Operators
 from ringserve.config import CacheLayout
@@ -25,8 +25,8 @@ _ROPE_ROWS_PER_TOKEN = 4
 class CudaBackend:
     """Implements `ringserve.backends.protocol.Backend` and `backends.device.DeviceBackend`."""
 
-    cache: Cache
-    steps: Steps
+    cache: PagedKvCache
+    steps: StepRunner
 
     def __init__(self, options: BackendOptions, device: Device, *, scaled_mm: bool) -> None:
         self._options = options
@@ -34,9 +34,9 @@ class CudaBackend:
         self._scaled_mm = scaled_mm
         self._workspace = Workspace(device, options.max_logits_requests)
         self._profiled = False
-        self.device = str(device.place)
+        self.device = str(device.torch_device)
         launching = "eager" if options.enforce_eager else "CUDA graphs"
-        self.description = f"cuda ({device.card.name}, {launching})"
+        self.description = f"cuda ({device.gpu.name}, {launching})"
         self.weight_bytes = 0
 
     def load_vector(self, values: HostArray) -> torch.Tensor:
@@ -44,23 +44,25 @@ class CudaBackend:
         self.weight_bytes += vector.nbytes
         return vector
 
-    def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Matrix:
+    def load_linear(
+        self, parts: Sequence[HostMatrix], bias: HostArray | None = None
+    ) -> DeviceMatrix:
         dtype, int8 = getattr(torch, self._options.dtype), self._options.quantization == "int8"
-        remedy = "Raise --tensor-parallel-size, use --quantization fp8, or free the card"
-        with naming_shortage("the weights", remedy):
+        remedy = "Raise --tensor-parallel-size, use --quantization fp8, or free the GPU"
+        with explaining_out_of_memory("the weights", remedy):
             matrix = load_matrix(self._device, parts, bias, dtype, int8)
         self.weight_bytes += matrix.nbytes
         return matrix
 
-    def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
+    def load_gated(self, gate: HostMatrix, up: HostMatrix) -> DeviceMatrix:
         return self.load_linear([gate, up])
 
     def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
         self._device.activate()
         self._device.memory()  # forgets the peak of loading
         remedy = "Lower --max-num-batched-tokens or --max-num-seqs"
-        with naming_shortage("the largest step", remedy):
-            self.cache = Cache(self._device, layout, 1)
+        with explaining_out_of_memory("the largest step", remedy):
+            self.cache = PagedKvCache(self._device, layout, 1)
             self.steps = self._new_steps(forward)
             self._reserve_for_peak_load()
             self._warm_up()
@@ -72,8 +74,8 @@ class CudaBackend:
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         self._device.activate()
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes"
-        with naming_shortage("the KV cache", remedy):
-            self.cache = Cache(self._device, layout, num_blocks)
+        with explaining_out_of_memory("the KV cache", remedy):
+            self.cache = PagedKvCache(self._device, layout, num_blocks)
 
     def compile(self, forward: Callable[[Operators], None]) -> None:
         """Without a profiling pass before it, graphs are captured when they are first needed."""
@@ -103,18 +105,18 @@ class CudaBackend:
     def wipe_scratch(self) -> None:
         """This waits, so that when it returns the edits queued before it have run as well."""
         self._device.activate()
-        self._workspace.wipe(keep_answers=self.steps.in_flight > 0)  # the next step may carry them
-        self._device.mark()()
+        self._workspace.wipe(keep_results=self.steps.in_flight > 0)  # the next step may carry them
+        self._device.record_event()()
 
-    def _new_steps(self, forward: Callable[[Operators], None]) -> Steps:
-        setting = Setting(
+    def _new_steps(self, forward: Callable[[Operators], None]) -> StepRunner:
+        resources = StepResources(
             options=self._options,
-            card=self._device.card,
+            gpu=self._device.gpu,
             cache=self.cache,
             workspace=self._workspace,
             scaled_mm=self._scaled_mm,
         )
-        return Steps(self._device, setting, forward)
+        return StepRunner(self._device, resources, forward)
 
     def _rotary_sizes(self) -> tuple[int, ...]:
         layout = self.cache.layout
@@ -122,11 +124,11 @@ class CudaBackend:
 
     def _reserve_for_peak_load(self) -> None:
         options, rotary = self._options, self._rotary_sizes()
-        plan = self.steps.plan(self.steps.shapes.largest(rotary))
+        recording = self.steps.record(self.steps.shapes.largest(rotary))
         sequences = min(options.max_sequences, options.max_tokens)
-        words = plan.sections.size + sequences * _TABLE_WORDS_PER_SEQUENCE
+        words = recording.sections.size + sequences * _TABLE_WORDS_PER_SEQUENCE
         words += options.max_tokens * _ROPE_ROWS_PER_TOKEN * sum(rotary)
-        words += options.max_logits_requests * logits_requests.most_words(plan.vocab_size or 0)
+        words += options.max_logits_requests * logits_requests.max_words(recording.vocab_size or 0)
         self.steps.reserve(words, sequences * _MASS_WORDS_PER_SEQUENCE)
 
     def _warm_up(self) -> None:
@@ -135,4 +137,4 @@ class CudaBackend:
             self.steps.warm_up(shape)
         self.cache.copy_slots([0], [0])
         self.cache.zero_blocks([0])
-        self._device.mark()()
+        self._device.record_event()()

@@ -12,7 +12,7 @@ from ringserve.backends.cuda.kernels import pool
 from ringserve.config import CacheLayout
 
 
-class Cache:
+class PagedKvCache:
     def __init__(self, device: Device, layout: CacheLayout, num_blocks: int) -> None:
         self.layout = layout
         self.num_blocks = num_blocks
@@ -30,17 +30,17 @@ class Cache:
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         if len(blocks):
             ids = self._send(np.asarray(blocks), self.num_blocks)
-            self._device.queue(pool.zero(tensor, ids) for tensor in self._tensors)
+            self._device.enqueue(pool.zero(tensor, ids) for tensor in self._tensors)
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         if len(sources):
             slots = np.stack([sources, targets], axis=1)
             pairs = self._send(slots, self.num_blocks * self.layout.block_size)
-            self._device.queue(pool.copy(tensor, pairs) for tensor in self._tensors)
+            self._device.enqueue(pool.copy(tensor, pairs) for tensor in self._tensors)
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         """In the torch backend's order, so that the two can be compared."""
-        self._device.mark()()
+        self._device.record_event()()
         return b"".join(
             tensor[:, block].cpu().permute(0, 3, 1, 2, 4).flatten().view(torch.uint8).numpy().data
             for block in blocks
@@ -53,7 +53,7 @@ class Cache:
         host = self._device.host_words(indices.size).view(indices.shape)
         host.numpy()[:] = indices
         sent = self._device.zeros(indices.shape, torch.int32)
-        self._device.queue([partial(sent.copy_, host, non_blocking=True)])
+        self._device.enqueue([partial(sent.copy_, host, non_blocking=True)])
         return sent
 
 

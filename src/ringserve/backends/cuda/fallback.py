@@ -22,35 +22,35 @@ class FallbackBackend(TorchBackend):
     def __init__(self, options: BackendOptions, device: Device, failed: str) -> None:
         super().__init__(options)
         self._utilization = options.gpu_memory_utilization
-        self._gpu = device
-        self._drawn: list[int] = []
-        self.device = str(device.place)
-        self.description = f"torch ({device.card.name}; FALLBACK, since {failed} failed its check)"
+        self._device = device
+        self._sampled: list[int] = []
+        self.device = str(device.torch_device)
+        self.description = f"torch ({device.gpu.name}; FALLBACK, since {failed} failed its check)"
 
     def load_vector(self, values: HostArray) -> torch.Tensor:
-        with self._gpu.place:
+        with self._device.torch_device:
             return super().load_vector(values)
 
     def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Linear:
-        with self._gpu.place:
+        with self._device.torch_device:
             return super().load_linear(parts, bias)
 
     def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
-        memory = self._gpu.memory()
+        memory = self._device.memory()
         return pool_bytes(memory, self._utilization) - int(memory.total * _SHARE_FOR_STEPS)
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
-        with self._gpu.place:
+        with self._device.torch_device:
             super().allocate_cache(layout, num_blocks)
 
     def run(self, batch: Batch) -> StepResult:
-        self._gpu.activate()
+        self._device.activate()
         for row, token_id in enumerate(batch.token_ids):
             if token_id < 0:
-                batch.token_ids[row] = max(0, self._drawn[~token_id])
-        with self._gpu.place:
+                batch.token_ids[row] = max(0, self._sampled[~token_id])
+        with self._device.torch_device:
             result = super().run(batch)
-        self._drawn = [token.token_id for token in result.tokens]
+        self._sampled = [token.token_id for token in result.tokens]
         return result
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:

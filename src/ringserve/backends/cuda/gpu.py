@@ -1,4 +1,4 @@
-"""The card. Everything that needs CUDA itself is here; the rest also runs in the interpreter."""
+"""The GPU. Everything that needs CUDA itself is here; the rest also runs in the interpreter."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -23,23 +23,23 @@ class DeviceProperties:
 
     @property
     def fp8(self) -> torch.dtype:
-        """The type through which kernels read FP8; older cards widen its bits by hand."""
+        """The type through which kernels read FP8; older GPUs widen its bits by hand."""
         return torch.float8_e4m3fn if self.capability >= 89 else torch.uint8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
+class MemorySnapshot:
     total: int
     free: int
     taken: int  # by this process since the device was opened
-    passing: int  # the most that torch has held beyond what it holds now, since the last reading
+    transient: int  # the most that torch has held beyond what it holds now, since the last reading
 
 
 class Device(Protocol):
     """One queue of work, which runs in order but not at once."""
 
-    card: DeviceProperties
-    place: torch.device
+    gpu: DeviceProperties
+    torch_device: torch.device
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
@@ -49,15 +49,15 @@ class Device(Protocol):
     def host_words(self, count: int) -> Tensor:
         """Zeroed int32 that the device can copy from and to while the host goes on."""
 
-    def queue(self, calls: Iterable[Call]) -> None: ...
+    def enqueue(self, calls: Iterable[Call]) -> None: ...
 
-    def mark(self) -> Call:
+    def record_event(self) -> Call:
         """Return a call that waits for all that has been queued so far."""
 
-    def recorder(self) -> Capture:
-        """Graphs of one recorder share their memory, and must be dropped together."""
+    def graph_pool(self) -> Capture:
+        """Graphs of one graph_pool share their memory, and must be dropped together."""
 
-    def memory(self) -> Memory:
+    def memory(self) -> MemorySnapshot:
         """Wait for the queue, give unused memory back to the driver, and read what is left."""
 
 
@@ -79,41 +79,41 @@ class Gpu:
                 f"This host's ranks need at least {index + 1} GPUs, and {count} can be seen. "
                 "Lower --tensor-parallel-size or --pipeline-parallel-size."
             )
-        self.place = torch.device("cuda", index)
+        self.torch_device = torch.device("cuda", index)
         self.activate()
         properties = torch.cuda.get_device_properties(index)
-        self.card = DeviceProperties(
+        self.gpu = DeviceProperties(
             name=properties.name,
             capability=10 * properties.major + properties.minor,
             multiprocessors=properties.multi_processor_count,
             shared_memory=properties.shared_memory_per_multiprocessor - _DRIVERS_SHARED_MEMORY,
         )
-        if self.card.capability < 80:
+        if self.gpu.capability < 80:
             raise StartupError(
-                f"The {self.card.name} is sm_{self.card.capability}, and --backend cuda needs "
+                f"The {self.gpu.name} is sm_{self.gpu.capability}, and --backend cuda needs "
                 "sm_80 (Ampere) or later. Use --backend cpu."
             )
         self._free_at_start, _ = torch.cuda.mem_get_info(index)
 
     def activate(self) -> None:
-        torch.cuda.set_device(self.place)
+        torch.cuda.set_device(self.torch_device)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.place)
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
     def host_words(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)
 
-    def queue(self, calls: Iterable[Call]) -> None:
+    def enqueue(self, calls: Iterable[Call]) -> None:
         for call in calls:
             call()
 
-    def mark(self) -> Call:
+    def record_event(self) -> Call:
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record()
         return event.synchronize
 
-    def recorder(self) -> Capture:
+    def graph_pool(self) -> Capture:
         # cuBLAS takes a workspace for each stream from the pool of the first graph that needs one.
         # With a stream of their own, no graphs rely on a pool that is dropped before them.
         pool = torch.cuda.graph_pool_handle()
@@ -123,16 +123,18 @@ class Gpu:
             graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog queries events from its own thread, which "global" mode forbids.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                self.queue(calls)
+                self.enqueue(calls)
             return graph.replay
 
         return capture
 
-    def memory(self) -> Memory:
-        torch.cuda.synchronize(self.place)
-        passing = torch.cuda.max_memory_allocated(self.place)
-        passing -= torch.cuda.memory_allocated(self.place)
+    def memory(self) -> MemorySnapshot:
+        torch.cuda.synchronize(self.torch_device)
+        transient = torch.cuda.max_memory_allocated(self.torch_device)
+        transient -= torch.cuda.memory_allocated(self.torch_device)
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self.place)
-        free, total = torch.cuda.mem_get_info(self.place)
-        return Memory(total=total, free=free, taken=self._free_at_start - free, passing=passing)
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        return MemorySnapshot(
+            total=total, free=free, taken=self._free_at_start - free, transient=transient
+        )

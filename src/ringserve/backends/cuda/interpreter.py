@@ -1,4 +1,4 @@
-"""A stand-in for the card under TRITON_INTERPRET=1, for testing where there is no GPU."""
+"""A stand-in for the GPU under TRITON_INTERPRET=1, for testing where there is no GPU."""
 
 import weakref
 from collections import deque
@@ -9,24 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringserve.backends.cuda.gpu import Call, Capture, DeviceProperties, Memory
+from ringserve.backends.cuda.gpu import Call, Capture, DeviceProperties, MemorySnapshot
 
-CARD = DeviceProperties(
+PROPERTIES = DeviceProperties(
     name="Triton's interpreter", capability=90, multiprocessors=2, shared_memory=227 << 10
 )
 
 
 class Interpreter:
-    """Implements `Device` on the CPU, as the slowest card imaginable.
+    """Implements `Device` on the CPU, as the slowest GPU imaginable.
 
     Nothing runs until the host waits for it. So a host that reuses a buffer too early, or reads
-    a result without waiting, gets wrong answers here every time and not once in a while.
+    a result without waiting, gets wrong results here every time and not once in a while.
     """
 
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
 
-    def __init__(self, card: DeviceProperties = CARD, total_memory: int = 1 << 30) -> None:
-        self.card = card
+    def __init__(self, gpu: DeviceProperties = PROPERTIES, total_memory: int = 1 << 30) -> None:
+        self.gpu = gpu
         self._total_memory = total_memory
         self._tensors: list[weakref.ref[Tensor]] = []
         self._waiting: deque[Call] = deque()
@@ -36,7 +36,7 @@ class Interpreter:
         """Every thread has the CPU."""
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        tensor = torch.zeros(shape, dtype=dtype, device=self.place)
+        tensor = torch.zeros(shape, dtype=dtype, device=self.torch_device)
         self._tensors = [*(kept for kept in self._tensors if kept() is not None)]
         self._tensors.append(weakref.ref(tensor))
         return tensor
@@ -44,21 +44,21 @@ class Interpreter:
     def host_words(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32)
 
-    def queue(self, calls: Iterable[Call]) -> None:
+    def enqueue(self, calls: Iterable[Call]) -> None:
         self._waiting.extend(calls)
 
-    def mark(self) -> Call:
+    def record_event(self) -> Call:
         return partial(self._run_until, self._done + len(self._waiting))
 
-    def recorder(self) -> Capture:
+    def graph_pool(self) -> Capture:
         return lambda calls: partial(_run_all, tuple(calls))
 
-    def memory(self) -> Memory:
-        self.mark()()
+    def memory(self) -> MemorySnapshot:
+        self.record_event()()
         tensors = (kept() for kept in self._tensors)
         taken = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         total = self._total_memory
-        return Memory(total=total, free=total - taken, taken=taken, passing=0)
+        return MemorySnapshot(total=total, free=total - taken, taken=taken, transient=0)
 
     def _run_until(self, count: int) -> None:
         with np.errstate(all="ignore"):  # kernels compute on padding, and with infinities

@@ -1,4 +1,4 @@
-"""Logits requests on their way to the sampling kernel, and its answers on their way back."""
+"""Logits requests on their way to the sampling kernel, and its results on their way back."""
 
 import struct
 from array import array
@@ -8,29 +8,29 @@ import numpy as np
 
 from ringserve.backends.cuda.cache import check_range
 from ringserve.backends.cuda.kernels import records as r
-from ringserve.backends.cuda.staging import Staging, Words
+from ringserve.backends.cuda.staging import StagingBuffer, Words
 from ringserve.request import MAX_LOGPROBS
 from ringserve.step import LogitsRequest, SamplingMetadata, ScoredToken
 
-_RECORD = struct.Struct("<10i6fd")  # the REQUEST and DRAW columns, in order
+_RECORD = struct.Struct("<10i6fd")  # the REQUEST and SAMPLE columns, in order
 _LARGEST = float(np.finfo(np.float32).max)
 _NO_SAMPLING = SamplingMetadata()
 
 
-def most_words(vocab_size: int) -> int:
+def max_words(vocab_size: int) -> int:
     """The most that one request adds to a step: a mask, every token seen, and 4,096 biases."""
     return -(-vocab_size // 32) + 2 * vocab_size + 2 * min(vocab_size, 4096)
 
 
 def write_logits_requests(
-    staging: Staging,
+    staging: StagingBuffer,
     section: slice,
     logits_requests: Sequence[LogitsRequest],
     vocab_size: int | None,
 ) -> None:
     """Without a `vocab_size` this rank does not sample, and only the rows count."""
     for number, request in enumerate(logits_requests):
-        sampling, kind = request.sampling or _NO_SAMPLING, r.DRAW if request.sampling else r.SCORE
+        sampling, kind = request.sampling or _NO_SAMPLING, r.SAMPLE if request.sampling else r.SCORE
         if vocab_size is not None:
             _check(request, vocab_size)
         allowed = staging.add(sampling.allowed) if sampling.allowed else 0
@@ -52,16 +52,16 @@ def write_logits_requests(
         )
 
 
-def read_answers(words: Words, logprobs: Sequence[int | None]) -> list[ScoredToken]:
+def read_results(words: Words, logprobs: Sequence[int | None]) -> list[ScoredToken]:
     """`logprobs` is how many likeliest tokens each logits request asked for."""
-    answers = words[: len(logprobs) * int(r.ANSWER_SIZE)].reshape(-1, int(r.ANSWER_SIZE))
-    tokens = [ScoredToken(token_id) for token_id in answers[:, r.ANSWER_TOKEN].tolist()]
+    results = words[: len(logprobs) * int(r.RESULT_SIZE)].reshape(-1, int(r.RESULT_SIZE))
+    tokens = [ScoredToken(token_id) for token_id in results[:, r.RESULT_TOKEN].tolist()]
     for number, (token, count) in enumerate(zip(tokens, logprobs, strict=True)):
         if count is not None and token.token_id >= 0:
-            ints, floats = answers[number].tolist(), answers[number].view(np.float32).tolist()
-            token.logprob, token.rank = floats[r.ANSWER_LOGPROB], ints[r.ANSWER_RANK]
-            top_ids = ints[r.ANSWER_TOP_IDS :][:count]
-            token.top = list(zip(top_ids, floats[r.ANSWER_TOP_LOGPROBS :], strict=False))
+            ints, floats = results[number].tolist(), results[number].view(np.float32).tolist()
+            token.logprob, token.rank = floats[r.RESULT_LOGPROB], ints[r.RESULT_RANK]
+            top_ids = ints[r.RESULT_TOP_IDS :][:count]
+            token.top = list(zip(top_ids, floats[r.RESULT_TOP_LOGPROBS :], strict=False))
     return tokens
 
 
@@ -79,7 +79,9 @@ def _check(request: LogitsRequest, vocab_size: int) -> None:
         raise ValueError(f"a logits request asks for more than {MAX_LOGPROBS} likeliest tokens")
 
 
-def _add_biases(staging: Staging, sampling: SamplingMetadata, vocab_size: int) -> tuple[int, int]:
+def _add_biases(
+    staging: StagingBuffer, sampling: SamplingMetadata, vocab_size: int
+) -> tuple[int, int]:
     """Threads add the biases side by side, so those of one token are summed here."""
     ids, values = sampling.bias_ids, sampling.bias_values
     if ids and values and len(sums := dict.fromkeys(ids, 0.0)) < len(ids):
@@ -90,7 +92,7 @@ def _add_biases(staging: Staging, sampling: SamplingMetadata, vocab_size: int) -
 
 
 def _add_list(
-    staging: Staging,
+    staging: StagingBuffer,
     ids: "array[int] | None",
     values: "array[int] | array[float] | None",
     vocab_size: int,

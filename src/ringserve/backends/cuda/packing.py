@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.cuda.cache import Cache, check_range
+from ringserve.backends.cuda.cache import PagedKvCache, check_range
 from ringserve.backends.cuda.kernels import records as r
 from ringserve.backends.cuda.shapes import SHORT_CHUNK, Tile, Tiling
-from ringserve.backends.cuda.staging import Sections, Staging, Words
+from ringserve.backends.cuda.staging import Sections, StagingBuffer, Words
 from ringserve.backends.protocol import CHUNK_COLUMNS, SEGMENT_COLUMNS, GroupBatch
 
 Column = npt.NDArray[np.int64]
 _FAR = 1 << 30  # beyond any segment's last key, and safe to add a token's index to in 32 bits
-_LEAST_RUNS_PER_SPLIT = 2  # with fewer, merging costs more than sharing the keys saves
+_MIN_RUNS_PER_SPLIT = 2  # with fewer, merging costs more than sharing the keys saves
 
 
 def columns(flat: "array[int]", names: Sequence[str]) -> dict[str, Column]:
@@ -24,7 +24,7 @@ def columns(flat: "array[int]", names: Sequence[str]) -> dict[str, Column]:
 class GroupPacker:
     """Writes one layer group's part of a step."""
 
-    def __init__(self, staging: Staging, group: GroupBatch, cache: Cache) -> None:
+    def __init__(self, staging: StagingBuffer, group: GroupBatch, cache: PagedKvCache) -> None:
         self._staging = staging
         self._chunks = columns(group.chunks, CHUNK_COLUMNS)
         self.has_probes = bool(self._chunks["probe"].any())
@@ -52,7 +52,7 @@ class GroupPacker:
         # Each tile's share of the spare programs is its share of the keys, so that one long
         # sequence does not hold up many short ones.
         splits = 1 + keys * sections.spare_splits // max(1, keys.sum())
-        splits = np.minimum(splits, -(-keys // (_LEAST_RUNS_PER_SPLIT * tiling.decode.keys)))
+        splits = np.minimum(splits, -(-keys // (_MIN_RUNS_PER_SPLIT * tiling.decode.keys)))
         splits = np.maximum(splits, 1)
         partials = splits * (splits > 1)
         tiles[:, r.TILE_SPLITS] = splits

@@ -9,14 +9,14 @@ from ringserve.backends.protocol import BackendOptions
 from ringserve.config import CacheLayout
 
 # A chunk of up to this many tokens goes through the decode kernel. A draft or a short append has
-# too few rows to fill the card unless its keys are shared out.
+# too few rows to fill the GPU unless its keys are shared out.
 SHORT_CHUNK = 32
 _LARGEST_GRAPH = 512  # tokens; above it, launching takes less time than the work launched
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class BatchShape:
     """All that a step's launches depend on. Every rank of a step finds the same."""
 
     tokens: int
@@ -27,11 +27,11 @@ class Shape:
     probes: bool
 
 
-class Shapes:
+class BatchShapes:
     def __init__(self, options: BackendOptions) -> None:
         self._options = options
         decode_batch = min(max(options.max_sequences, SHORT_CHUNK), _LARGEST_GRAPH)
-        self._most_decoded = _padded(decode_batch, options.max_tokens)
+        self._max_graph_tokens = _padded(decode_batch, options.max_tokens)
 
     def fit(
         self,
@@ -39,7 +39,7 @@ class Shapes:
         logits_requests: int,
         rotary: tuple[int, ...],
         probes: bool = False,
-    ) -> Shape:
+    ) -> BatchShape:
         """The shape for chunks of these lengths."""
         options, total = self._options, sum(chunks)
         if total > options.max_tokens or logits_requests > options.max_logits_requests:
@@ -48,26 +48,28 @@ class Shapes:
             )
         tokens = _padded(total, options.max_tokens)
         short = sum(length for length in chunks if length <= SHORT_CHUNK)
-        if short == total and tokens <= self._most_decoded:  # each size then needs only one graph
-            return Shape(
+        if (
+            short == total and tokens <= self._max_graph_tokens
+        ):  # each size then needs only one graph
+            return BatchShape(
                 tokens, tokens, min(tokens, options.max_logits_requests), rotary, False, probes
             )
-        # Coarsely, so that steps beside a long prompt keep finding the same plan.
+        # Coarsely, so that steps beside a long prompt keep finding the same recording.
         short_tokens = min(tokens, power_of_two(short, 16))
         logits_requests = min(options.max_logits_requests, power_of_two(logits_requests, 16))
-        return Shape(tokens, short_tokens, logits_requests, rotary, short < total, probes)
+        return BatchShape(tokens, short_tokens, logits_requests, rotary, short < total, probes)
 
-    def is_decode(self, shape: Shape) -> bool:
+    def is_decode(self, shape: BatchShape) -> bool:
         """Whether steps of this shape are worth a CUDA graph."""
-        return shape.tokens <= self._most_decoded and not shape.prefill and not shape.probes
+        return shape.tokens <= self._max_graph_tokens and not shape.prefill and not shape.probes
 
-    def largest(self, rotary: tuple[int, ...]) -> Shape:
+    def largest(self, rotary: tuple[int, ...]) -> BatchShape:
         tokens = self._options.max_tokens
-        return Shape(tokens, tokens, self._options.max_logits_requests, rotary, True, True)
+        return BatchShape(tokens, tokens, self._options.max_logits_requests, rotary, True, True)
 
-    def for_warming_up(self, rotary: tuple[int, ...]) -> list[Shape]:
+    def for_warming_up(self, rotary: tuple[int, ...]) -> list[BatchShape]:
         """Between them they need every buffer, every compiled kernel and every graph."""
-        counts = range(max(self._most_decoded, min(64, self._options.max_tokens)), 0, -1)
+        counts = range(max(self._max_graph_tokens, min(64, self._options.max_tokens)), 0, -1)
         most = self._options.max_logits_requests
         shapes = (self.fit([1] * count, min(count, most), rotary) for count in counts)
         return [self.largest(rotary), *dict.fromkeys(shapes)]
@@ -96,7 +98,7 @@ class Tiling:
 
     @classmethod
     def choose(
-        cls, card: DeviceProperties, layout: CacheLayout, heads: int, number_bytes: int
+        cls, gpu: DeviceProperties, layout: CacheLayout, heads: int, number_bytes: int
     ) -> "Tiling":
         group = heads // layout.num_kv_heads
         number_bytes = 4 if layout.dtype == "float32" else number_bytes
@@ -105,7 +107,7 @@ class Tiling:
 
         def tile(rows: int, warps: int) -> Tile:
             rows = power_of_two(group, rows)
-            spare = card.shared_memory - 2 * rows * vector_bytes
+            spare = gpu.shared_memory - 2 * rows * vector_bytes
             stages = max(1, min(3, spare // (2 * keys * vector_bytes)))
             return Tile(tokens=rows // group, rows=rows, keys=keys, warps=warps, stages=stages)
 
@@ -114,6 +116,6 @@ class Tiling:
         return cls(decode=tile(16, 4), prefill=tile(tall, 8 if tall > 16 else 4))
 
 
-def spare_splits(card: DeviceProperties, layout: CacheLayout) -> int:
-    """How many decode tiles, beyond one for each token, it takes to fill the card."""
-    return ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, layout.num_kv_heads)
+def spare_splits(gpu: DeviceProperties, layout: CacheLayout) -> int:
+    """How many decode tiles, beyond one for each token, it takes to fill the GPU."""
+    return ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, layout.num_kv_heads)

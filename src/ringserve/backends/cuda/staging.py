@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.kernels.records import MERGE_SIZE, REQUEST_SIZE, TILE_SIZE, TOKEN_SIZE
-from ringserve.backends.cuda.shapes import Shape
+from ringserve.backends.cuda.shapes import BatchShape
 
 Words = npt.NDArray[np.int32]
 _ALIGNMENT = 4  # words; Triton compiles a kernel anew for a pointer that is not 16-byte aligned
@@ -28,7 +28,7 @@ class GroupSections:
 
 
 class Sections:
-    def __init__(self, shape: Shape, spare_splits: int) -> None:
+    def __init__(self, shape: BatchShape, spare_splits: int) -> None:
         self.spare_splits = spare_splits
         self.size = 0
         self.probes = self._take(2)  # the address of their records, and their number
@@ -50,7 +50,7 @@ class Sections:
         return slice(start, start + words)
 
 
-class Staging:
+class StagingBuffer:
     """Pinned memory for one step in flight. All but the first `used` words are zero."""
 
     def __init__(self, device: Device) -> None:

@@ -10,7 +10,7 @@ from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.fallback import FallbackBackend
 from ringserve.backends.cuda.gpu import Device, Gpu
 from ringserve.backends.cuda.interpreter import Interpreter
-from ringserve.backends.cuda.self_check import GRAPHS, SCALED_MM, find_faults
+from ringserve.backends.cuda.self_check import GRAPHS, SCALED_MM, find_failures
 from ringserve.backends.protocol import Backend, BackendOptions
 from ringserve.errors import StartupError
 
@@ -32,18 +32,18 @@ def start_backend(options: BackendOptions) -> Backend:
 
 def checked_backend(options: BackendOptions, device: Device) -> Backend:
     # Before Hopper, and for other dtypes, torch's versions differ in whether rows may have scales.
-    scaled_mm = device.card.capability >= 90 and options.dtype == "bfloat16"
-    for fault in find_faults(options, device, scaled_mm):
-        if fault.name == SCALED_MM:
+    scaled_mm = device.gpu.capability >= 90 and options.dtype == "bfloat16"
+    for failure in find_failures(options, device, scaled_mm):
+        if failure.name == SCALED_MM:
             scaled_mm, instead = False, "FP8 is multiplied by the Triton kernel instead"
-        elif fault.name == GRAPHS:
+        elif failure.name == GRAPHS:
             options, instead = replace(options, enforce_eager=True), "Running as --enforce-eager"
         else:
             instead = "FALLING BACK to the torch backend, which is many times slower"
         logger.error(
             "GPU SELF-CHECK FAILED on %s: %s %s. %s. Run `make test-gpu` for details.",
-            *(device.card.name, fault.name, fault.symptom, instead),
+            *(device.gpu.name, failure.name, failure.symptom, instead),
         )
-        if fault.name not in (SCALED_MM, GRAPHS):
-            return FallbackBackend(options, device, fault.name)
+        if failure.name not in (SCALED_MM, GRAPHS):
+            return FallbackBackend(options, device, failure.name)
     return CudaBackend(options, device, scaled_mm=scaled_mm)

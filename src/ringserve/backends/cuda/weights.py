@@ -16,7 +16,7 @@ _SLAB_NUMBERS = 1 << 24  # copied at a time, so that no whole matrix is ever hel
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matrix:
+class DeviceMatrix:
     values: Tensor  # [outputs, inputs]
     scales: Tensor | None = None  # float32 [groups, outputs]
     group: int  # inputs under one scale
@@ -41,7 +41,7 @@ def load_matrix(
     bias: HostArray | None,
     dtype: torch.dtype,
     int8: bool,
-) -> Matrix:
+) -> DeviceMatrix:
     shape = sum(map(len, parts)), parts[0].shape[1]
     biases = None if bias is None else load_vector(device, bias, dtype)
     if encoded := [part for part in parts if isinstance(part, Fp8Matrix)]:
@@ -49,17 +49,17 @@ def load_matrix(
     plain = [part for part in parts if not isinstance(part, Fp8Matrix)]
     if int8:
         return _load_int8(device, plain, shape, biases)
-    return Matrix(values=_stack(device, plain, shape, dtype), group=shape[1], bias=biases)
+    return DeviceMatrix(values=_stack(device, plain, shape, dtype), group=shape[1], bias=biases)
 
 
 def _load_fp8(
     device: Device, parts: list[Fp8Matrix], shape: tuple[int, int], bias: Tensor | None
-) -> Matrix:
+) -> DeviceMatrix:
     first = parts[0]
     codes = _stack(device, [part.codes for part in parts], shape, torch.uint8)
     scales = np.concatenate([part.scales for part in parts]).T
-    return Matrix(
-        values=codes.view(device.card.fp8),
+    return DeviceMatrix(
+        values=codes.view(device.gpu.fp8),
         scales=load_vector(device, scales, torch.float32),
         group=min(first.group, shape[1]),
         bias=bias,
@@ -71,16 +71,18 @@ def _load_fp8(
 
 def _load_int8(
     device: Device, parts: list[HostArray], shape: tuple[int, int], bias: Tensor | None
-) -> Matrix:
+) -> DeviceMatrix:
     outputs, inputs = shape
     values = device.zeros(shape, torch.int8)
     scales = device.zeros((-(-inputs // INT8_GROUP), outputs), torch.float32)
     for rows, slab in _slabs(parts):
-        whole_groups = pad(slab.to(device.place).float(), (0, -inputs % INT8_GROUP))
+        whole_groups = pad(slab.to(device.torch_device).float(), (0, -inputs % INT8_GROUP))
         codes, slab_scales = quantize(torch.unflatten(whole_groups, 1, (-1, INT8_GROUP)))
         values[rows], scales[:, rows] = codes.flatten(1)[:, :inputs], slab_scales[..., 0].T
     group = min(INT8_GROUP, inputs)
-    return Matrix(values=values, scales=scales, group=group, bias=bias, input_codes=torch.int8)
+    return DeviceMatrix(
+        values=values, scales=scales, group=group, bias=bias, input_codes=torch.int8
+    )
 
 
 def _stack(
@@ -88,7 +90,7 @@ def _stack(
 ) -> Tensor:
     stacked = device.zeros(shape, dtype)
     for rows, slab in _slabs(parts):
-        stacked[rows] = slab.to(device.place)  # converted there, where it is quicker
+        stacked[rows] = slab.to(device.torch_device)  # converted there, where it is quicker
     return stacked
 
 

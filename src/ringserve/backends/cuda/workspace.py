@@ -14,35 +14,35 @@ import torch
 from torch import Tensor
 
 from ringserve.backends.cuda.gpu import Call, Device
-from ringserve.backends.cuda.kernels.records import ANSWER_SIZE
+from ringserve.backends.cuda.kernels.records import RESULT_SIZE
 from ringserve.backends.cuda.kernels.rows import Encoding
 
 
 @dataclass(eq=False)
-class Rows:
+class Activations:
     """Activations. Their buffer is used again once the forward pass has dropped them."""
 
     tensor: Tensor  # [the step's padded rows, width]
-    most_rows: int  # in any step
-    are_read_out: bool = False  # these are the rows that `select_rows` kept
+    max_rows: int  # in any step
+    for_logits: bool = False  # these are the rows that `select_rows` kept
     # The launch that writes them, and how to make it write 8-bit codes as well.
     producer: tuple[Call, Callable[[Encoding], Call]] | None = None
-    part_of: "Rows | None" = None
+    part_of: "Activations | None" = None
 
 
 class Workspace:
     def __init__(self, device: Device, max_logits_requests: int) -> None:
         self._device = device
-        self.answer_words = max_logits_requests * int(ANSWER_SIZE)
+        self.result_words = max_logits_requests * int(RESULT_SIZE)
         self.inputs = device.zeros((0,), torch.int32)
-        self.outputs = device.zeros((self.answer_words,), torch.int32)  # then the probes' masses
+        self.outputs = device.zeros((self.result_words,), torch.int32)  # then the probes' masses
         self._scratch: dict[Hashable, Tensor] = {}
-        self._holders: dict[Hashable, list[weakref.ref[Rows]]] = defaultdict(list)
+        self._holders: dict[Hashable, list[weakref.ref[Activations]]] = defaultdict(list)
 
-    def rows(self, count: int, most_rows: int, width: int, dtype: torch.dtype) -> Rows:
-        holders = self._holders[most_rows, width, dtype]
+    def rows(self, count: int, max_rows: int, width: int, dtype: torch.dtype) -> Activations:
+        holders = self._holders[max_rows, width, dtype]
         number = next((i for i, holder in enumerate(holders) if holder() is None), len(holders))
-        rows = Rows(self.scratch(number, (most_rows, width), dtype)[:count], most_rows)
+        rows = Activations(self.scratch(number, (max_rows, width), dtype)[:count], max_rows)
         holders[number : number + 1] = [weakref.ref(rows)]
         return rows
 
@@ -54,21 +54,21 @@ class Workspace:
         return self._scratch[key]
 
     def holds(self, input_words: int, mass_words: int) -> bool:
-        room = len(self.outputs) - self.answer_words
+        room = len(self.outputs) - self.result_words
         return input_words <= len(self.inputs) and mass_words <= room
 
     def grow(self, input_words: int, mass_words: int) -> None:
         """This moves `inputs` or `outputs`, so launches recorded before are of no more use."""
         self.inputs = self._grown(self.inputs, input_words)
-        self.outputs = self._grown(self.outputs, self.answer_words + mass_words)
+        self.outputs = self._grown(self.outputs, self.result_words + mass_words)
 
-    def wipe(self, keep_answers: bool) -> None:
-        outputs = self.outputs[self.answer_words * keep_answers :]
-        self._device.queue(t.zero_ for t in (self.inputs, outputs, *self._scratch.values()))
+    def wipe(self, keep_results: bool) -> None:
+        outputs = self.outputs[self.result_words * keep_results :]
+        self._device.enqueue(t.zero_ for t in (self.inputs, outputs, *self._scratch.values()))
 
     def _grown(self, old: Tensor, words: int) -> Tensor:
         if words <= len(old):
             return old
         new = self._device.zeros((max(words, len(old) * 5 // 4),), torch.int32)
-        self._device.queue([partial(new[: len(old)].copy_, old), old.zero_])
+        self._device.enqueue([partial(new[: len(old)].copy_, old), old.zero_])
         return new

@@ -13,7 +13,7 @@ from array import array
 from queue import SimpleQueue
 
 from ringserve.errors import RingserveError
-from ringserve.execution.ranks.channel import Arrays, Channel, Kind, to_json, zero
+from ringserve.execution.ranks.channel import Arrays, MessageKind, RankChannel, to_json, zero
 from ringserve.execution.ranks.monitor import HEARTBEAT_SECONDS
 from ringserve.execution.ranks.process import EXIT_SECONDS
 from ringserve.execution.ranks.rank import Rank
@@ -23,7 +23,7 @@ from ringserve.privacy.residue import wipe_residue
 
 _PR_SET_PDEATHSIG = 1
 
-Inbox = SimpleQueue[tuple[Kind, Arrays] | None]  # None: the server has gone
+Inbox = SimpleQueue[tuple[MessageKind, Arrays] | None]  # None: the server has gone
 
 
 def main(number: int, parent: int, connection: int, store: int | None = None) -> int:
@@ -34,7 +34,7 @@ def main(number: int, parent: int, connection: int, store: int | None = None) ->
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging()
-    channel = Channel(socket.socket(fileno=connection))
+    channel = RankChannel(socket.socket(fileno=connection))
     rank = Rank(number, store)
     inbox: Inbox = SimpleQueue()
     abandoned = threading.Event()
@@ -42,7 +42,7 @@ def main(number: int, parent: int, connection: int, store: int | None = None) ->
     threading.Thread(target=_beat, args=[channel, rank], daemon=True).start()
     try:
         while (request := inbox.get()) is not None:
-            if request[0] == Kind.STOP:
+            if request[0] == MessageKind.STOP:
                 return 0
             _serve(rank, channel, *request)
     except RingserveError as error:
@@ -56,23 +56,23 @@ def main(number: int, parent: int, connection: int, store: int | None = None) ->
     return 1
 
 
-def _serve(rank: Rank, channel: Channel, kind: Kind, message: Arrays) -> None:
+def _serve(rank: Rank, channel: RankChannel, kind: MessageKind, message: Arrays) -> None:
     try:
         answer = rank.answer(kind, message)
     finally:
         zero(message)
-    if kind == Kind.WIPE_SCRATCH and is_hardened():
+    if kind == MessageKind.WIPE_SCRATCH and is_hardened():
         wipe_residue()
-    channel.send(Kind.DONE, answer)
+    channel.send(MessageKind.DONE, answer)
     zero(answer)
 
 
-def _report(channel: Channel, reason: str) -> None:
+def _report(channel: RankChannel, reason: str) -> None:
     with contextlib.suppress(OSError):
-        channel.send(Kind.FAILED, to_json(reason))
+        channel.send(MessageKind.FAILED, to_json(reason))
 
 
-def _listen(channel: Channel, inbox: Inbox, abandoned: threading.Event) -> None:
+def _listen(channel: RankChannel, inbox: Inbox, abandoned: threading.Event) -> None:
     """Reads ahead, so that a busy stage never holds up the server's next step."""
     with contextlib.suppress(OSError):
         while True:
@@ -83,10 +83,10 @@ def _listen(channel: Channel, inbox: Inbox, abandoned: threading.Event) -> None:
     os._exit(1)  # the main thread is stuck in a link or a long step
 
 
-def _beat(channel: Channel, rank: Rank) -> None:
+def _beat(channel: RankChannel, rank: Rank) -> None:
     with contextlib.suppress(OSError):
         while True:
-            channel.send(Kind.HEARTBEAT, [array("q", [rank.progress()])])
+            channel.send(MessageKind.HEARTBEAT, [array("q", [rank.progress()])])
             time.sleep(HEARTBEAT_SECONDS)
 
 

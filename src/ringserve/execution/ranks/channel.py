@@ -16,7 +16,7 @@ _HEADER = struct.Struct("<qqq")  # the kind, the number of arrays, the bytes tha
 _ENTRY = struct.Struct("<cq")  # an array's type code and bytes
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     # From the server. A rank answers each but the last with DONE, in order.
     LOAD = 0
     MEASURE = 1
@@ -31,14 +31,14 @@ class Kind(IntEnum):
     HEARTBEAT = 9
 
 
-class Channel:
+class RankChannel:
     """Any thread may send, and one may receive. Every buffer is zeroed once it has been used."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._sending = threading.Lock()
 
-    def send(self, kind: Kind, arrays: Sequence["array[Any]"] = ()) -> None:
+    def send(self, kind: MessageKind, arrays: Sequence["array[Any]"] = ()) -> None:
         table = b"".join(_ENTRY.pack(a.typecode.encode(), len(a) * a.itemsize) for a in arrays)
         size = len(table) + sum(len(each) * each.itemsize for each in arrays)
         message = bytearray().join([_HEADER.pack(kind, len(arrays), size), table, *arrays])
@@ -48,7 +48,7 @@ class Channel:
         finally:
             zero([message])
 
-    def receive(self) -> tuple[Kind, Arrays]:
+    def receive(self) -> tuple[MessageKind, Arrays]:
         """Raises an OSError once the other end has gone."""
         kind, count, size = _HEADER.unpack(self._read(bytearray(_HEADER.size)))
         body = bytearray(size)
@@ -59,7 +59,7 @@ class Channel:
                 arrays.append(array(typecode.decode()))
                 arrays[-1].frombytes(view[start : start + length])
                 start += length
-            return Kind(kind), arrays
+            return MessageKind(kind), arrays
         finally:
             zero([body])
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringserve.errors import StartupError
-from ringserve.execution.ranks.process import EXIT_SECONDS, RankProcess, Seat
+from ringserve.execution.ranks.process import EXIT_SECONDS, Placement, RankProcess
 from ringserve.privacy.allocator import why_not_wiping, wiping_environment
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -36,11 +36,11 @@ class RankActor:
     def listen(self, serves_store: bool) -> dict[str, Any]:
         self._host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._secret = secrets.token_bytes(32)
-        self._door = socket.create_server((self._host, 0))
+        self._listener = socket.create_server((self._host, 0))
         self._store = socket.create_server((self._host, 0)) if serves_store else None
         return {
             "host": self._host,
-            "port": self._door.getsockname()[1],
+            "port": self._listener.getsockname()[1],
             "store_port": self._store and self._store.getsockname()[1],
             "secret": self._secret,
             "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", ""),
@@ -53,23 +53,23 @@ class RankActor:
             environment.setdefault("NCCL_SOCKET_IFNAME", interface)
         if wiping:
             environment = wiping_environment(environment)
-        with self._door, self._accept() as connection, self._store or contextlib.nullcontext():
+        with self._listener, self._accept() as connection, self._store or contextlib.nullcontext():
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _ORPHAN_MILLISECONDS)
             store = self._store.fileno() if self._store else None
             self._process = RankProcess(rank, connection.fileno(), store, environment)
 
-    def last_words(self) -> str:
-        return self._process.last_words()
+    def exit_reason(self) -> str:
+        return self._process.exit_reason()
 
     def stop(self) -> None:
         self._process.stop(EXIT_SECONDS)
 
     def _accept(self) -> socket.socket:
         """The first connection that knows the secret."""
-        self._door.settimeout(_CONNECT_SECONDS)
+        self._listener.settimeout(_CONNECT_SECONDS)
         while True:
-            connection, _ = self._door.accept()
+            connection, _ = self._listener.accept()
             connection.settimeout(_CONNECT_SECONDS)
             with contextlib.suppress(OSError):
                 if hmac.compare_digest(connection.recv(len(self._secret)), self._secret):
@@ -78,12 +78,12 @@ class RankActor:
             connection.close()
 
 
-class RayLauncher:
+class RaySpawner:
     def __init__(self, backend: str, count: int) -> None:
         _join_cluster()
         resources = ray.cluster_resources()
         self.backend = backend if backend != "auto" else "cuda" if "GPU" in resources else "cpu"
-        self.seats: list[Seat] = []
+        self.placements: list[Placement] = []
         self._actors: list[Any] = []
         unit = "GPU" if self.backend == "cuda" else "CPU"
         if (available := int(resources.get(unit, 0))) < count:
@@ -101,9 +101,9 @@ class RayLauncher:
             self.stop()
             raise
 
-    def last_words(self, rank: int) -> str:
+    def exit_reason(self, rank: int) -> str:
         try:
-            return str(ray.get(self._actors[rank].last_words.remote(), timeout=EXIT_SECONDS))
+            return str(ray.get(self._actors[rank].exit_reason.remote(), timeout=EXIT_SECONDS))
         except ray.exceptions.RayError:
             return "has gone, with its Ray node or the link to it"
 
@@ -135,19 +135,26 @@ class RayLauncher:
             for bundle in sorted(nodes, key=lambda bundle: hosts[nodes[bundle]])
         ]
         calls = [actor.listen.remote(rank == 0) for rank, actor in enumerate(self._actors)]
-        doors = ray.get(calls, timeout=_ACTOR_SECONDS)
-        self.store_address: tuple[str, int] | None = doors[0]["host"], doors[0]["store_port"]
+        endpoints = ray.get(calls, timeout=_ACTOR_SECONDS)
+        self.store_address: tuple[str, int] | None = (
+            endpoints[0]["host"],
+            endpoints[0]["store_port"],
+        )
         calls = []
-        for rank, (actor, door) in enumerate(zip(self._actors, doors, strict=True)):
-            connection = socket.create_connection((door["host"], door["port"]), _CONNECT_SECONDS)
+        for rank, (actor, endpoint) in enumerate(zip(self._actors, endpoints, strict=True)):
+            connection = socket.create_connection(
+                (endpoint["host"], endpoint["port"]), _CONNECT_SECONDS
+            )
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.sendall(door["secret"])
+            connection.sendall(endpoint["secret"])
             # NCCL goes from GPU to GPU only where a rank sees its neighbours'.
-            neighbours = [other for other in doors if other["host"] == door["host"]]
+            neighbours = [other for other in endpoints if other["host"] == endpoint["host"]]
             gpus = ",".join(other["gpus"] for other in neighbours) if unit == "GPU" else ""
-            index = neighbours.index(door)
-            self.seats.append(Seat(connection=connection, host=door["host"], device_index=index))
+            index = neighbours.index(endpoint)
+            self.placements.append(
+                Placement(connection=connection, host=endpoint["host"], device_index=index)
+            )
             calls.append(actor.start.remote(rank, gpus, why_not_wiping() is None))
         ray.get(calls, timeout=_ACTOR_SECONDS)
 

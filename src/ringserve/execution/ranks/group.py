@@ -14,11 +14,11 @@ from ringserve.backends.protocol import Batch
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.ranks import wire
-from ringserve.execution.ranks.channel import Arrays, Kind, from_json, to_json, zero
-from ringserve.execution.ranks.local import LocalLauncher
+from ringserve.execution.ranks.channel import Arrays, MessageKind, from_json, to_json, zero
+from ringserve.execution.ranks.local import LocalSpawner
 from ringserve.execution.ranks.monitor import Monitor
-from ringserve.execution.ranks.process import Launcher
-from ringserve.execution.ranks.rank import Assignment, Report
+from ringserve.execution.ranks.process import Spawner
+from ringserve.execution.ranks.rank import RankAssignment, RankReport
 from ringserve.execution.worker import Checkpoint
 from ringserve.models.sharding import Shard
 from ringserve.privacy.process import is_hardened
@@ -40,13 +40,13 @@ class RankGroup:
         self._shards = shards
         self._sampler = len(shards) - config.tensor_parallel_size
         self._block_bytes = checkpoint.layout.block_bytes
-        launcher = _launch(config, len(shards))
-        self._hosts = [seat.host for seat in launcher.seats]
-        self._monitor = Monitor(launcher, on_failure)
+        spawner = _spawn(config, len(shards))
+        self._hosts = [placement.host for placement in spawner.placements]
+        self._monitor = Monitor(spawner, on_failure)
         try:
-            messages = [to_json(asdict(a)) for a in _assign(config, checkpoint, launcher)]
-            answers = self._monitor.ask(Kind.LOAD, messages)()
-            self._reports = reports = [Report(**from_json(answer)) for answer in answers]
+            messages = [to_json(asdict(a)) for a in _assign(config, checkpoint, spawner)]
+            answers = self._monitor.ask(MessageKind.LOAD, messages)()
+            self._reports = reports = [RankReport(**from_json(answer)) for answer in answers]
             _check_alike(reports)
         except BaseException:
             self.close()
@@ -58,7 +58,7 @@ class RankGroup:
 
     def pool_bytes(self) -> int:
         """As many blocks as the fullest GPU, or the fullest host, has room for its part of."""
-        rooms = [answer[0][0] for answer in self._ask_all(Kind.MEASURE)]
+        rooms = [answer[0][0] for answer in self._ask_all(MessageKind.MEASURE)]
         free: dict[object, int] = {}
         block_bytes: Counter[object] = Counter()
         for rank, (room, report) in enumerate(zip(rooms, self._reports, strict=True)):
@@ -69,7 +69,7 @@ class RankGroup:
         return min(free[memory] // block_bytes[memory] for memory in free) * self._block_bytes
 
     def allocate(self, num_blocks: int) -> None:
-        self._ask_all(Kind.ALLOCATE, array("q", [num_blocks]))
+        self._ask_all(MessageKind.ALLOCATE, array("q", [num_blocks]))
         self._monitor.serving = True
 
     def launch(self, edits: Sequence[CacheEdit], batch: Batch | None) -> Callable[[], StepResult]:
@@ -79,22 +79,22 @@ class RankGroup:
         def message(embeds: bool, samples: bool) -> Arrays:
             if batch is None:
                 return head
-            return head + wire.encode_batch(batch, token_ids=embeds, questions=samples)
+            return head + wire.encode_batch(batch, token_ids=embeds, sampling=samples)
 
         roles = [(s.stage == 0, rank == self._sampler) for rank, s in enumerate(self._shards)]
-        wait = self._monitor.ask(Kind.STEP, [message(*role) for role in roles])
+        wait = self._monitor.ask(MessageKind.STEP, [message(*role) for role in roles])
         return lambda: self._merge(wait())
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
-        return b"".join(a[0] for a in self._ask_all(Kind.READ_BLOCKS, array("q", blocks)))
+        return b"".join(a[0] for a in self._ask_all(MessageKind.READ_BLOCKS, array("q", blocks)))
 
     def wipe_scratch(self) -> None:
-        self._ask_all(Kind.WIPE_SCRATCH)
+        self._ask_all(MessageKind.WIPE_SCRATCH)
 
     def close(self) -> None:
         self._monitor.close()
 
-    def _ask_all(self, kind: Kind, *arrays: "array[int]") -> list[Arrays]:
+    def _ask_all(self, kind: MessageKind, *arrays: "array[int]") -> list[Arrays]:
         return self._monitor.ask(kind, [list(arrays)] * len(self._shards))()
 
     def _merge(self, answers: list[Arrays]) -> StepResult:
@@ -108,16 +108,16 @@ class RankGroup:
         return StepResult(results[self._sampler].tokens, attention)
 
 
-def _launch(config: EngineConfig, count: int) -> Launcher:
+def _spawn(config: EngineConfig, count: int) -> Spawner:
     if sys.platform != "linux":
         raise StartupError("More than one rank needs Linux; leave both parallel sizes at 1.")
     if config.distributed_executor_backend == "ray":
         _require("ray", "--distributed-executor-backend ray needs Ray")
-        from ringserve.execution.ranks.cluster import RayLauncher
+        from ringserve.execution.ranks.cluster import RaySpawner
 
-        return RayLauncher(config.backend, count)
+        return RaySpawner(config.backend, count)
     _require("torch", "More than one rank needs PyTorch, for torch.distributed")
-    return LocalLauncher(config.backend, count)
+    return LocalSpawner(config.backend, count)
 
 
 def _require(package: str, need: str) -> None:
@@ -125,28 +125,28 @@ def _require(package: str, need: str) -> None:
         raise StartupError(f"{need}: install ringserve[{package}].")
 
 
-def _assign(config: EngineConfig, checkpoint: Checkpoint, launcher: Launcher) -> list[Assignment]:
-    config = replace(config, backend=launcher.backend, chat_template=None)
-    if launcher.store_address is None:  # one host, so the ranks need not look for the model
+def _assign(config: EngineConfig, checkpoint: Checkpoint, spawner: Spawner) -> list[RankAssignment]:
+    config = replace(config, backend=spawner.backend, chat_template=None)
+    if spawner.store_address is None:  # one host, so the ranks need not look for the model
         config = replace(config, model=str(checkpoint.folder))
     # What is not a plain value, such as speculation, is the engine's business alone.
     flags = {k: v for k, v in vars(config).items() if isinstance(v, str | int | float)}
-    hosts = [seat.host for seat in launcher.seats]
+    hosts = [placement.host for placement in spawner.placements]
     return [
-        Assignment(
+        RankAssignment(
             version=__version__,
             hardened=is_hardened(),
             flags=flags | {"use_tqdm_on_load": config.use_tqdm_on_load and rank == 0},
-            device_index=seat.device_index,
-            place_on_host=hosts[:rank].count(seat.host),
-            ranks_on_host=hosts.count(seat.host),
-            store_address=launcher.store_address,
+            device_index=placement.device_index,
+            local_rank=hosts[:rank].count(placement.host),
+            ranks_on_host=hosts.count(placement.host),
+            store_address=spawner.store_address,
         )
-        for rank, seat in enumerate(launcher.seats)
+        for rank, placement in enumerate(spawner.placements)
     ]
 
 
-def _check_alike(reports: list[Report]) -> None:
+def _check_alike(reports: list[RankReport]) -> None:
     """A GPU that fails its self-check falls back to a backend whose links carry other shapes."""
     backends = [report.description.split()[0] for report in reports]
     if len(set(backends)) > 1:
@@ -156,7 +156,7 @@ def _check_alike(reports: list[Report]) -> None:
         )
 
 
-def _describe(config: EngineConfig, reports: list[Report], hosts: int) -> str:
+def _describe(config: EngineConfig, reports: list[RankReport], hosts: int) -> str:
     backends = " and ".join(dict.fromkeys(report.description for report in reports))
     shares = ", ".join(f"{report.weight_bytes / 2**20:,.0f}" for report in reports)
     return (

@@ -5,16 +5,16 @@ import socket
 import time
 
 from ringserve.backends import resolve_backend
-from ringserve.execution.ranks.process import EXIT_SECONDS, RankProcess, Seat
+from ringserve.execution.ranks.process import EXIT_SECONDS, Placement, RankProcess
 
 # Gloo and NCCL listen for their peers, by default on the address that the host's name has.
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-class LocalLauncher:
+class LocalSpawner:
     def __init__(self, backend: str, count: int) -> None:
         self.backend = resolve_backend(backend)
-        self.seats: list[Seat] = []
+        self.placements: list[Placement] = []
         self.store_address: tuple[str, int] | None = None
         self._processes: list[RankProcess] = []
         # A file without a name needs no writable disk, and is not left behind by a SIGKILL.
@@ -27,10 +27,10 @@ class LocalLauncher:
                             rank, theirs.fileno(), store.fileno(), os.environ | _LOOPBACK_ONLY
                         )
                     )
-                self.seats.append(Seat(connection=ours, host=None, device_index=rank))
+                self.placements.append(Placement(connection=ours, host=None, device_index=rank))
 
-    def last_words(self, rank: int) -> str:
-        return self._processes[rank].last_words()
+    def exit_reason(self, rank: int) -> str:
+        return self._processes[rank].exit_reason()
 
     def stop(self) -> None:
         deadline = time.monotonic() + EXIT_SECONDS

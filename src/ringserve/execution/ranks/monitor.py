@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ringserve.errors import EngineError, RingserveError, StartupError
-from ringserve.execution.ranks.channel import Arrays, Channel, Kind, from_json
-from ringserve.execution.ranks.process import Launcher
+from ringserve.execution.ranks.channel import Arrays, MessageKind, RankChannel, from_json
+from ringserve.execution.ranks.process import Spawner
 
 HEARTBEAT_SECONDS = 0.5
 # Limits are counted in the watchdog's own ticks of a heartbeat, so that a pause of the whole
@@ -21,10 +21,10 @@ Answers = dict[int, Arrays]  # by rank
 
 
 class Monitor:
-    def __init__(self, launcher: Launcher, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, spawner: Spawner, on_failure: Callable[[str], None]) -> None:
         self.serving = False  # until then a failure is a StartupError
-        self._launcher, self._on_failure = launcher, on_failure
-        self._channels = [Channel(seat.connection) for seat in launcher.seats]
+        self._spawner, self._on_failure = spawner, on_failure
+        self._channels = [RankChannel(placement.connection) for placement in spawner.placements]
         self._changed = threading.Condition()
         self._ended: str | None = None
         self._one_has_gone = False
@@ -37,7 +37,7 @@ class Monitor:
             threading.Thread(target=self._listen, args=[rank], name=name, daemon=True).start()
         threading.Thread(target=self._watch, name="ringserve-watchdog", daemon=True).start()
 
-    def ask(self, kind: Kind, messages: Sequence[Arrays]) -> Callable[[], list[Arrays]]:
+    def ask(self, kind: MessageKind, messages: Sequence[Arrays]) -> Callable[[], list[Arrays]]:
         """Send each rank its message, and return the call that waits for their answers."""
         answers: Answers = {}
         with self._changed:
@@ -56,7 +56,7 @@ class Monitor:
         if self._end("The engine has shut down.") and idle:
             for channel in self._channels:
                 with suppress(OSError):
-                    channel.send(Kind.STOP)
+                    channel.send(MessageKind.STOP)
         self._hang_up()
 
     def _wait(self, answers: Answers) -> list[Arrays]:
@@ -75,10 +75,10 @@ class Monitor:
             with self._changed:  # the others will follow the first, while its end is looked into
                 first, self._one_has_gone = not self._one_has_gone, True
             if first and self._ended is None:
-                self._lose(f"{self._name(rank)} {self._launcher.last_words(rank)}")
+                self._lose(f"{self._name(rank)} {self._spawner.exit_reason(rank)}")
 
-    def _take(self, rank: int, kind: Kind, arrays: Arrays) -> None:
-        if kind == Kind.FAILED:
+    def _take(self, rank: int, kind: MessageKind, arrays: Arrays) -> None:
+        if kind == MessageKind.FAILED:
             if self._one_has_gone:  # that is the cause, and its report is on its way
                 return
             reason = from_json(arrays)
@@ -89,7 +89,7 @@ class Monitor:
             return
         with self._changed:
             self._silent[rank] = 0
-            if kind == Kind.DONE:
+            if kind == MessageKind.DONE:
                 self._unanswered[rank].popleft()[rank] = arrays
                 self._stalled = 0
                 self._changed.notify_all()
@@ -136,11 +136,11 @@ class Monitor:
     def _hang_up(self) -> None:
         for channel in self._channels:
             channel.close()
-        self._launcher.stop()
+        self._spawner.stop()
 
     def _error(self) -> RingserveError:
         return EngineError(self._ended) if self.serving else StartupError(self._ended)
 
     def _name(self, rank: int) -> str:
-        host = self._launcher.seats[rank].host
+        host = self._spawner.placements[rank].host
         return f"Rank {rank}" if host is None else f"Rank {rank} on {host}"

@@ -15,7 +15,7 @@ EXIT_SECONDS = 2.0  # that ranks have to zero their memory and exit, before they
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Placement:
     """Where a rank runs."""
 
     connection: socket.socket
@@ -23,12 +23,12 @@ class Seat:
     device_index: int
 
 
-class Launcher(Protocol):
+class Spawner(Protocol):
     backend: str  # never "auto"
-    seats: list[Seat]
+    placements: list[Placement]
     store_address: tuple[str, int] | None  # None: the ranks meet through a file
 
-    def last_words(self, rank: int) -> str:
+    def exit_reason(self, rank: int) -> str:
         """What is known of a rank whose connection has ended, to follow its name."""
 
     def stop(self) -> None:
@@ -64,7 +64,7 @@ class RankProcess:
         threading.Thread(target=keep, name=f"ringserve-keeper-{rank}", daemon=True).start()
         self._process = started.result()
 
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         if not self._ended.wait(EXIT_SECONDS):
             return "closed its connection"
         status = self._process.returncode
@@ -72,7 +72,7 @@ class RankProcess:
             return "was killed, perhaps for lack of memory"
         return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
 
-    def stop(self, patience: float) -> None:
-        if not self._ended.wait(patience):
+    def stop(self, timeout: float) -> None:
+        if not self._ended.wait(timeout):
             self._process.kill()
             self._ended.wait(EXIT_SECONDS)

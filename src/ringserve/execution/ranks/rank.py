@@ -13,7 +13,7 @@ from ringserve.backends import default_threads
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.ranks import wire
-from ringserve.execution.ranks.channel import Arrays, Kind, from_json, to_json
+from ringserve.execution.ranks.channel import Arrays, MessageKind, from_json, to_json
 from ringserve.execution.worker import Checkpoint, Worker
 from ringserve.models.decoder import Peers
 from ringserve.models.sharding import Shard, plan_shards
@@ -25,18 +25,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment:
+class RankAssignment:
     version: str
     hardened: bool  # as the server is
     flags: dict[str, Any]  # of EngineConfig
     device_index: int
-    place_on_host: int
+    local_rank: int
     ranks_on_host: int
     store_address: tuple[str, int] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class RankReport:
     description: str
     on_gpu: bool
     weight_bytes: int
@@ -54,22 +54,22 @@ class Rank:
         self._gpu_links: Collectives | None = None
         self._num_blocks = 0
 
-    def answer(self, kind: Kind, message: Arrays) -> Arrays:
+    def answer(self, kind: MessageKind, message: Arrays) -> Arrays:
         match kind:
-            case Kind.LOAD:
+            case MessageKind.LOAD:
                 return to_json(asdict(self._load(from_json(message))))
-            case Kind.MEASURE:
+            case MessageKind.MEASURE:
                 return [array("q", [self._worker.pool_bytes()])]
-            case Kind.ALLOCATE:
+            case MessageKind.ALLOCATE:
                 self._worker.allocate(message[0][0])
                 self._num_blocks = message[0][0]
                 if process.is_hardened():
                     process.settle()
-            case Kind.STEP:
+            case MessageKind.STEP:
                 return self._step(message)
-            case Kind.READ_BLOCKS:
+            case MessageKind.READ_BLOCKS:
                 return [array("B", self._worker.read_blocks(message[0].tolist()))]
-            case Kind.WIPE_SCRATCH:
+            case MessageKind.WIPE_SCRATCH:
                 self._worker.wipe_scratch()
         return []
 
@@ -87,19 +87,19 @@ class Rank:
             self._worker.launch([ZeroBlocks(list(range(self._num_blocks)))], None)
             self._worker.read_blocks([0])  # waits for a GPU
 
-    def _load(self, settings: dict[str, Any]) -> Report:
+    def _load(self, settings: dict[str, Any]) -> RankReport:
         if settings["version"] != __version__:
             raise StartupError(
                 f"It has ringserve {__version__} and the server has {settings['version']}; "
                 "install the same version on every host."
             )
-        assignment = Assignment(**settings)
+        assignment = RankAssignment(**settings)
         if assignment.hardened:
             process.harden()
         config = EngineConfig(**assignment.flags)
         if config.backend != "cuda":
             share, spare = divmod(config.threads or default_threads(), assignment.ranks_on_host)
-            config = replace(config, threads=max(1, share + (assignment.place_on_host < spare)))
+            config = replace(config, threads=max(1, share + (assignment.local_rank < spare)))
         checkpoint = Checkpoint.open(config)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         shards = plan_shards(checkpoint.model, *sizes)
@@ -110,7 +110,7 @@ class Rank:
             assignment.device_index,
             lambda device: self._connect(device, assignment, shards),
         )
-        return Report(
+        return RankReport(
             description=worker.description,
             on_gpu=worker.on_gpu,
             weight_bytes=worker.weight_bytes,
@@ -118,7 +118,7 @@ class Rank:
             max_logits_requests=worker.max_logits_requests,
         )
 
-    def _connect(self, device: str, assignment: Assignment, shards: list[Shard]) -> Peers:
+    def _connect(self, device: str, assignment: RankAssignment, shards: list[Shard]) -> Peers:
         if find_spec("torch") is None:
             raise StartupError("It needs PyTorch, for torch.distributed: install ringserve[torch].")
         from ringserve.backends.torch.collectives import Collectives, file_store, tcp_store

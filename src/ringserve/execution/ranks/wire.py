@@ -37,8 +37,8 @@ def encode_edits(edits: Sequence[CacheEdit]) -> Arrays:
     return arrays
 
 
-def encode_batch(batch: Batch, *, token_ids: bool, questions: bool) -> Arrays:
-    """Only the first stage needs `token_ids`, and only the rank that samples the `questions`."""
+def encode_batch(batch: Batch, *, token_ids: bool, sampling: bool) -> Arrays:
+    """Only the first stage needs `token_ids`, and only the rank that samples the `sampling`."""
     arrays: Arrays = [
         batch.token_ids if token_ids else array("i", [0]) * len(batch.token_ids),
         array("q", [request.row for request in batch.logits_requests]),
@@ -47,7 +47,7 @@ def encode_batch(batch: Batch, *, token_ids: bool, questions: bool) -> Arrays:
     for group in batch.groups:
         rope = array("f", group.rope.tobytes())
         arrays += [group.slots, group.chunks, group.segments, group.blocks, rope]
-    return arrays + (_encode_questions(batch.logits_requests) if questions else [])
+    return arrays + (_encode_sampling(batch.logits_requests) if sampling else [])
 
 
 def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
@@ -68,7 +68,7 @@ def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
         table = np.frombuffer(rope, np.float32).reshape(-1, rotary_size)
         groups.append(GroupBatch(slots, chunks, segments, blocks, table))
     if (integers := next(arrays, None)) is not None:
-        _decode_questions(logits_requests, iter(integers), iter(next(arrays)), arrays)
+        _decode_sampling(logits_requests, iter(integers), iter(next(arrays)), arrays)
     return edits, Batch(token_ids, groups, logits_requests)
 
 
@@ -91,7 +91,7 @@ def decode_result(message: Arrays) -> StepResult:
     return StepResult(tokens, list(message[2:]))
 
 
-def _encode_questions(logits_requests: Sequence[LogitsRequest]) -> Arrays:
+def _encode_sampling(logits_requests: Sequence[LogitsRequest]) -> Arrays:
     integers, numbers = array("q"), array("d")
     tables: Arrays = []
     for request in logits_requests:
@@ -105,16 +105,16 @@ def _encode_questions(logits_requests: Sequence[LogitsRequest]) -> Arrays:
     return [integers, numbers, *tables]
 
 
-def _decode_questions(
+def _decode_sampling(
     logits_requests: list[LogitsRequest],
     integers: Iterator[int],
     numbers: Iterator[float],
     tables: Iterator["array[Any]"],
 ) -> None:
     for request in logits_requests:
-        request.target, logprobs, draws = islice(integers, 3)
+        request.target, logprobs, samples = islice(integers, 3)
         request.logprobs = None if logprobs == _NONE else logprobs
-        if draws:
+        if samples:
             request.sampling = sampling = SamplingMetadata()
             for name, kind in _SAMPLING_NUMBERS.items():
                 setattr(sampling, name, kind(next(numbers)))

@@ -88,7 +88,7 @@ def paged_attention(
 
     largest = tl.full((ROWS, 1), _NO_SCORE, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
-    mixed = tl.zeros((ROWS, SPAN), tl.float32)
+    accumulator = tl.zeros((ROWS, SPAN), tl.float32)
     runs_before = 0  # the splits take turns across segments too, or one would get all short ones
     for number in range(tl.load(tile + TILE_SEGMENTS)):
         segment = segments + number * SEGMENT_SIZE
@@ -99,9 +99,9 @@ def paged_attention(
         if own_start < end:
             low, high = visible(segment, j, WINDOW)
             table = block_table(inputs, segment)
-            turn = query_angles(angles, segment, j, ROTARY)
+            rotation = query_angles(angles, segment, j, ROTARY)
             heads = queries + row * STRIDE + head * HEAD
-            q = load_rotated(heads, turn, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
+            q = load_rotated(heads, rotation, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
             for run in range(own_start, end, splits * KEYS):
                 key = run + tl.arange(0, KEYS)
                 held = key < end
@@ -109,27 +109,29 @@ def paged_attention(
                 vectors = locate(table, key, held, kv_head, KV_HEADS, BLOCK)
                 scores = score(q, pool, scales, vectors, held, seen, scale, cap, HEAD)
                 new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
-                fade, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
-                total = total * fade + tl.sum(weights, 1, keep_dims=True)
+                rescale, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
+                total = total * rescale + tl.sum(weights, 1, keep_dims=True)
                 largest = new_largest
                 vectors += KV_HEADS * BLOCK
                 values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN)
                 if scales is not None:
                     weights *= tl.load(scales + vectors, held, 0.0)[None, :]
-                mixed = tl.dot(weights.to(q.dtype), values, mixed * fade, input_precision="ieee")
+                accumulator = tl.dot(
+                    weights.to(q.dtype), values, accumulator * rescale, input_precision="ieee"
+                )
 
     total = tl.where(total == 0, 1.0, total)  # a split may see no key
-    mixed *= value_scale / total
+    accumulator *= value_scale / total
     log_sum = largest + tl.log2(total)
     d = tl.arange(0, SPAN)[None, :]
     if partials is not None:
         partial = (tl.load(tile + TILE_PARTIAL) * KV_HEADS + kv_head) * ROWS + r
         shared = r // GROUP < tl.where(splits > 1, tokens, 0)
-        tl.store(partials + partial * HEAD + d, mixed, shared & (d < HEAD))
+        tl.store(partials + partial * HEAD + d, accumulator, shared & (d < HEAD))
         tl.store(partial_log_sums + partial, log_sum, shared)
         live ^= shared
     place = row * (KV_HEADS * GROUP) + head
-    tl.store(out + place * HEAD + d, mixed.to(out.dtype.element_ty), live & (d < HEAD))
+    tl.store(out + place * HEAD + d, accumulator.to(out.dtype.element_ty), live & (d < HEAD))
     tl.store(log_sums + place, log_sum, live)
 
 
@@ -154,7 +156,7 @@ def merge_splits(
     first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
     d = tl.arange(0, SPAN)
     largest, total = tl.full((), _NO_SCORE, tl.float32), tl.zeros((), tl.float32)
-    mixed = tl.zeros((SPAN,), tl.float32)
+    accumulator = tl.zeros((SPAN,), tl.float32)
     for start in range(0, splits, _MERGED_AT_ONCE):
         split = start + tl.arange(0, _MERGED_AT_ONCE)
         partial, live = first + split * (KV_HEADS * ROWS), split < splits
@@ -162,12 +164,12 @@ def merge_splits(
         parts = partials + partial[:, None] * HEAD + d[None, :]
         part = tl.load(parts, live[:, None] & (d[None, :] < HEAD), 0.0)
         new_largest = tl.maximum(largest, tl.max(log_sum, 0))
-        fade, weights = tl.exp2(largest - new_largest), tl.exp2(log_sum - new_largest)
-        total = total * fade + tl.sum(weights, 0)
-        mixed = mixed * fade + tl.sum(part * weights[:, None], 0)
+        rescale, weights = tl.exp2(largest - new_largest), tl.exp2(log_sum - new_largest)
+        total = total * rescale + tl.sum(weights, 0)
+        accumulator = accumulator * rescale + tl.sum(part * weights[:, None], 0)
         largest = new_largest
     place = tl.load(record + MERGE_ROW).to(tl.int64) * (KV_HEADS * GROUP) + head
-    tl.store(out + place * HEAD + d, (mixed / total).to(out.dtype.element_ty), d < HEAD)
+    tl.store(out + place * HEAD + d, (accumulator / total).to(out.dtype.element_ty), d < HEAD)
     tl.store(log_sums + place, largest + tl.log2(total))
 
 
@@ -206,15 +208,15 @@ def probe_attention(
         key = tl.load(probe + PROBE_KEY) + tl.arange(0, KEYS)
         held = (low <= key) & (key < high)
         table = block_table(inputs, segment)
-        turn = query_angles(angles, segment, j + 0 * r, ROTARY)
-        drawn = tl.zeros((KEYS,), tl.float32)
+        rotation = query_angles(angles, segment, j + 0 * r, ROTARY)
+        sampled = tl.zeros((KEYS,), tl.float32)
         for kv_head in range(KV_HEADS):
             head = kv_head * GROUP + r
             heads = queries + row * STRIDE + head * HEAD
-            q = load_rotated(heads, turn, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
+            q = load_rotated(heads, rotation, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
             vectors = locate(table, key, held, kv_head, KV_HEADS, BLOCK)
             scores = score(q, pool, scales, vectors, held, live & held[None, :], scale, cap, HEAD)
             log_sum = tl.load(log_sums + row * (KV_HEADS * GROUP) + head, live, 0.0)
-            drawn += tl.sum(tl.exp2(scores - log_sum), 0)
+            sampled += tl.sum(tl.exp2(scores - log_sum), 0)
         sums = mass + tl.load(probe + PROBE_MASS) + key
-        tl.store(sums, tl.load(sums, held, 0.0) + drawn, held)
+        tl.store(sums, tl.load(sums, held, 0.0) + sampled, held)

@@ -1,4 +1,4 @@
-"""The matrix product for what cuBLAS lacks: block scales, int8 groups and FP8 weights alone."""
+"""The matmul for what cuBLAS lacks: block scales, int8 groups and FP8 weights alone."""
 
 import triton
 import triton.language as tl
@@ -6,13 +6,13 @@ from torch import Tensor
 
 from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch
 from ringserve.backends.cuda.kernels.numbers import widen
-from ringserve.backends.cuda.weights import Matrix
+from ringserve.backends.cuda.weights import DeviceMatrix
 
 _DEEPEST_TILE = 128  # bytes of a row; Hopper's FP8 sums lose bits if they run on for longer
 
 
 def matmul(
-    x: Tensor, x_scales: Tensor | None, weight: Matrix, out: Tensor, shared_memory: int
+    x: Tensor, x_scales: Tensor | None, weight: DeviceMatrix, out: Tensor, shared_memory: int
 ) -> Launch:
     """out = x @ weight.T + bias. If x is codes, `x_scales` is [tokens, groups]."""
     tokens, (outputs, inputs) = len(x), weight.values.shape
@@ -72,7 +72,7 @@ def scaled_matmul(
         b = tl.load(right, (token < tokens) & (k[:, None] < INPUTS), 0.0)
         if x_scales is None:
             part = tl.dot(widen(a, b.dtype), b, input_precision="ieee")
-        elif a.dtype == tl.uint8 or DEPTH < 32:  # the card has no 8-bit product for these
+        elif a.dtype == tl.uint8 or DEPTH < 32:  # the GPU has no 8-bit product for these
             part = tl.dot(widen(a, tl.float16), widen(b, tl.float16))
         else:
             part = tl.dot(a, b).to(tl.float32)

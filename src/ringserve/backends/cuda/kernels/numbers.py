@@ -1,7 +1,7 @@
 """Number formats inside kernels.
 
 A pointer's type names its format. FP8 is always written through uint8. It is read as float8e4nv
-where the card converts it (sm_89 and later), and through uint8 elsewhere.
+where the GPU converts it (sm_89 and later), and through uint8 elsewhere.
 """
 
 import triton

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringserve.backends.cuda.cache import Cache
+from ringserve.backends.cuda.cache import PagedKvCache
 from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch, power_of_two
 from ringserve.backends.cuda.kernels.numbers import encode, scale_for
 from ringserve.backends.cuda.kernels.pool import vector_index
@@ -16,7 +16,12 @@ _HEADS_IN_TILE = 16
 
 
 def store(
-    qkv: Tensor, layer: AttentionLayer, cache: Cache, inputs: Tensor, records: Tensor, rotary: int
+    qkv: Tensor,
+    layer: AttentionLayer,
+    cache: PagedKvCache,
+    inputs: Tensor,
+    records: Tensor,
+    rotary: int,
 ) -> Launch:
     layout = cache.layout
     pool, scales = cache.layer(layer.index)

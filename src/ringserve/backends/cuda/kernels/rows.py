@@ -1,7 +1,7 @@
 """Kernels over whole rows of activations: gather, add-norm, the gated activation, quantising.
 
 A tile is [rows, groups, numbers of a group], so that a kernel can quantise its result for the
-next matrix product, by token or by group, while it is still in registers.
+next matmul, by token or by group, while it is still in registers.
 """
 
 from dataclasses import dataclass
@@ -36,9 +36,9 @@ def gather(
     factor: float = 1.0,
     scales: Tensor | None = None,
     group: int | None = None,
-    drawn: Tensor | None = None,
+    sampled: Tensor | None = None,
 ) -> Launch:
-    """out[r] = table[ids[r]] * factor. An id ~i stands for drawn[i]. `scales` is [groups, ids]."""
+    """out[r] = table[ids[r]] * factor. An id ~i means sampled[i]. `scales` is [groups, ids]."""
     grid, tile = _tiling(out, group)
     return launch(
         gather_rows,
@@ -46,11 +46,11 @@ def gather(
         table=table,
         scales=scales,
         ids=ids,
-        drawn=drawn,
+        sampled=sampled,
         out=out,
         factor=float(factor),
         ID_STRIDE=ids.stride(0),
-        DRAWN_STRIDE=0 if drawn is None else drawn.stride(0),
+        SAMPLED_STRIDE=0 if sampled is None else sampled.stride(0),
         SCALE_STRIDE=0 if scales is None else scales.stride(0),
         **tile,
     )
@@ -158,12 +158,12 @@ def gather_rows(
     table: tl.tensor,
     scales: tl.tensor,
     ids: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     out: tl.tensor,
     factor: tl.tensor,
     rows: tl.tensor,
     ID_STRIDE: tl.constexpr,
-    DRAWN_STRIDE: tl.constexpr,
+    SAMPLED_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -173,8 +173,8 @@ def gather_rows(
 ) -> None:
     row, group, column, live = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     index = tl.load(ids + row * ID_STRIDE, row < rows, 0)
-    if drawn is not None:
-        carried = tl.load(drawn + (-1 - index) * DRAWN_STRIDE, index < 0, 0)
+    if sampled is not None:
+        carried = tl.load(sampled + (-1 - index) * SAMPLED_STRIDE, index < 0, 0)
         index = tl.where(index < 0, tl.maximum(carried, 0), index)
     y = tl.load(table + index.to(tl.int64) * WIDTH + column, live, 0.0).to(tl.float32)
     if scales is not None:

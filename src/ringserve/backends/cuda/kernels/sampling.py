@@ -1,4 +1,4 @@
-"""From a row of logits to the answer to a logits request, in one program and with no sort.
+"""From a row of logits to the result to a logits request, in one program and with no sort.
 
 The program passes over its row, which stays in the L2 cache: twice for a greedy draw, twice more
 for a random one, and once for each step of the search for the top-k or top-p threshold.
@@ -11,30 +11,30 @@ from torch import Tensor
 from ringserve.backends.cuda.kernels.launch import Launch, launch, power_of_two
 from ringserve.backends.cuda.kernels.numbers import INFINITY, soft_cap
 from ringserve.backends.cuda.kernels.records import (
-    ANSWER_LOGPROB,
-    ANSWER_RANK,
-    ANSWER_SIZE,
-    ANSWER_TOKEN,
-    ANSWER_TOP_IDS,
-    ANSWER_TOP_LOGPROBS,
-    DRAW,
-    DRAW_ALLOWED,
-    DRAW_BIASES,
-    DRAW_FREQUENCY,
-    DRAW_MIN_P,
-    DRAW_NUM_BIASES,
-    DRAW_NUM_SEEN,
-    DRAW_PRESENCE,
-    DRAW_REPETITION,
-    DRAW_SEEN,
-    DRAW_TEMPERATURE,
-    DRAW_TOP_K,
-    DRAW_TOP_P,
-    DRAW_UNIFORM,
     REQUEST_KIND,
     REQUEST_LOGPROBS,
     REQUEST_SIZE,
     REQUEST_TARGET,
+    RESULT_LOGPROB,
+    RESULT_RANK,
+    RESULT_SIZE,
+    RESULT_TOKEN,
+    RESULT_TOP_IDS,
+    RESULT_TOP_LOGPROBS,
+    SAMPLE,
+    SAMPLING_ALLOWED,
+    SAMPLING_BIASES,
+    SAMPLING_FREQUENCY,
+    SAMPLING_MIN_P,
+    SAMPLING_NUM_BIASES,
+    SAMPLING_NUM_SEEN,
+    SAMPLING_PRESENCE,
+    SAMPLING_REPETITION,
+    SAMPLING_SEEN,
+    SAMPLING_TEMPERATURE,
+    SAMPLING_TOP_K,
+    SAMPLING_TOP_P,
+    SAMPLING_UNIFORM,
 )
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -47,7 +47,7 @@ def sample(
     scratch: Tensor,
     inputs: Tensor,
     logits_requests: Tensor,
-    answers: Tensor,
+    results: Tensor,
 ) -> Launch:
     """`scratch` is float32, of the logits' shape."""
     tile = min(_WIDEST_TILE, power_of_two(logits.shape[1], 128))
@@ -59,7 +59,7 @@ def sample(
         scratch=scratch,
         inputs=inputs,
         logits_requests=logits_requests,
-        answers=answers,
+        results=results,
         VOCAB=logits.shape[1],
         TILE=tile,
         num_warps=max(1, tile // 256),
@@ -110,22 +110,25 @@ def _copy_allowed(
 def _adjust(row: tl.tensor, inputs: tl.tensor, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Apply the biases, then the penalties. Barriers order what different threads write."""
     tl.debug_barrier()
-    listed, count = inputs + tl.load(request + DRAW_BIASES), tl.load(request + DRAW_NUM_BIASES)
+    listed, count = (
+        inputs + tl.load(request + SAMPLING_BIASES),
+        tl.load(request + SAMPLING_NUM_BIASES),
+    )
     for first in range(0, count, TILE):
         i = first + tl.arange(0, TILE)
         biased = row + tl.load(listed + i, i < count, 0)
         bias = tl.load(listed + count + i, i < count, 0).to(tl.float32, bitcast=True)
         tl.store(biased, _comparable(tl.load(biased, i < count, 0.0) + bias), i < count)
     tl.debug_barrier()
-    listed, count = inputs + tl.load(request + DRAW_SEEN), tl.load(request + DRAW_NUM_SEEN)
+    listed, count = inputs + tl.load(request + SAMPLING_SEEN), tl.load(request + SAMPLING_NUM_SEEN)
     for first in range(0, count, TILE):
         i = first + tl.arange(0, TILE)
         seen = row + tl.load(listed + i, i < count, 0)
         times = tl.load(listed + count + i, i < count, 0)
-        x, repetition = tl.load(seen, i < count, 0.0), _float(request + DRAW_REPETITION)
+        x, repetition = tl.load(seen, i < count, 0.0), _float(request + SAMPLING_REPETITION)
         x = tl.where(x > 0, tl.div_rn(x, tl.zeros_like(x) + repetition), x * repetition)
-        x -= _float(request + DRAW_FREQUENCY) * times.to(tl.float32)
-        x -= tl.where(times > 0, _float(request + DRAW_PRESENCE), 0.0)
+        x -= _float(request + SAMPLING_FREQUENCY) * times.to(tl.float32)
+        x -= tl.where(times > 0, _float(request + SAMPLING_PRESENCE), 0.0)
         tl.store(seen, _comparable(x), i < count)
     tl.debug_barrier()
 
@@ -229,20 +232,22 @@ def _pick(
 
 
 @triton.jit
-def _draw(row: tl.tensor, request: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _sample(
+    row: tl.tensor, request: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
     largest, token = _next_largest(row, None, INFINITY, 0, VOCAB, TILE)
-    temperature = _float(request + DRAW_TEMPERATURE)
+    temperature = _float(request + SAMPLING_TEMPERATURE)
     if largest == -INFINITY:
         token = -1
     elif temperature > 0:
-        min_p, top_p = _float(request + DRAW_MIN_P), _float(request + DRAW_TOP_P)
-        top_k = tl.load(request + DRAW_TOP_K)
+        min_p, top_p = _float(request + SAMPLING_MIN_P), _float(request + SAMPLING_TOP_P)
+        top_k = tl.load(request + SAMPLING_TOP_K)
         floor = tl.full((), -_LARGEST, tl.float32)
         if (top_k > 0) & (top_k < VOCAB):
             floor = _threshold(row, top_k, (largest, temperature, min_p, floor), True, VOCAB, TILE)
         if top_p < 1:
             floor = _threshold(row, top_p, (largest, temperature, min_p, floor), False, VOCAB, TILE)
-        uniform = tl.load((request + DRAW_UNIFORM).to(tl.pointer_type(tl.float64)))
+        uniform = tl.load((request + SAMPLING_UNIFORM).to(tl.pointer_type(tl.float64)))
         token = _pick(row, uniform, (largest, temperature, min_p, floor), VOCAB, TILE)
     return token
 
@@ -253,7 +258,7 @@ def _write_scores(
     cap: tl.tensor,
     token: tl.tensor,
     count: tl.tensor,
-    answer: tl.tensor,
+    result: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -267,15 +272,15 @@ def _write_scores(
         total += tl.exp(x - largest)
         larger += tl.where(x > own, 1, 0)
     log_total = tl.log(tl.sum(total, 0))
-    tl.store(answer + ANSWER_LOGPROB, (own - largest - log_total).to(tl.int32, bitcast=True))
-    tl.store(answer + ANSWER_RANK, 1 + tl.sum(larger, 0))
+    tl.store(result + RESULT_LOGPROB, (own - largest - log_total).to(tl.int32, bitcast=True))
+    tl.store(result + RESULT_RANK, 1 + tl.sum(larger, 0))
     top = largest
     for place in range(count):
         if place > 0:
             top, top_id = _next_largest(logits, cap, top, top_id, VOCAB, TILE)
         logprob = (top - largest - log_total).to(tl.int32, bitcast=True)
-        tl.store(answer + ANSWER_TOP_IDS + place, top_id)
-        tl.store(answer + ANSWER_TOP_LOGPROBS + place, logprob)
+        tl.store(result + RESULT_TOP_IDS + place, top_id)
+        tl.store(result + RESULT_TOP_LOGPROBS + place, logprob)
 
 
 @triton.jit
@@ -285,24 +290,24 @@ def sample_rows(
     scratch: tl.tensor,
     inputs: tl.tensor,
     logits_requests: tl.tensor,
-    answers: tl.tensor,
+    results: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
-    request, answer = logits_requests + number * REQUEST_SIZE, answers + number * ANSWER_SIZE
+    request, result = logits_requests + number * REQUEST_SIZE, results + number * RESULT_SIZE
     kind = tl.load(request + REQUEST_KIND)
     if kind == 0:
         return
     own, row = logits + number * VOCAB, scratch + number * VOCAB
     token = -1
-    if _copy_allowed(own, cap, row, inputs, tl.load(request + DRAW_ALLOWED), VOCAB, TILE):
-        if kind == DRAW:
+    if _copy_allowed(own, cap, row, inputs, tl.load(request + SAMPLING_ALLOWED), VOCAB, TILE):
+        if kind == SAMPLE:
             _adjust(row, inputs, request, TILE)
-            token = _draw(row, request, VOCAB, TILE)
+            token = _sample(row, request, VOCAB, TILE)
         else:
             token = tl.load(request + REQUEST_TARGET)
-    tl.store(answer + ANSWER_TOKEN, token)
+    tl.store(result + RESULT_TOKEN, token)
     count = tl.load(request + REQUEST_LOGPROBS)
     if (token >= 0) & (count >= 0):
-        _write_scores(own, cap, token, tl.minimum(count, VOCAB), answer, VOCAB, TILE)
+        _write_scores(own, cap, token, tl.minimum(count, VOCAB), result, VOCAB, TILE)

@@ -22,7 +22,7 @@ from ringserve.backends.torch.formats import encode_fp8
 from ringserve.config import CacheLayout
 from ringserve.step import UNBOUNDED, LogitsRequest, SamplingMetadata, StepResult
 
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 MAX_LOGITS_REQUESTS = 4
 _WIDTH = 256
 _SLOTS = 256  # of the one ring, which is the whole pool
@@ -32,7 +32,7 @@ _LAYER = AttentionLayer(group=0, index=0, num_heads=6, scale=0.1, key_scale=0.5,
 Operation = Callable[[Operators, Any], Any]
 
 
-class Bench:
+class Harness:
     """Feeds rows into one operation of a backend and reads its result, both through links."""
 
     def __init__(self, backend: Backend, layout: CacheLayout, rotary: int) -> None:
@@ -49,8 +49,8 @@ class Bench:
         return (np.round(self._random.normal(size=shape) * 16) / 16).astype(np.float32)
 
     def prepare(self, width: int, operation: Operation) -> None:
-        self._source = source = torch.zeros(MOST_TOKENS, width, device=self.backend.device)
-        self._sink = sink = torch.zeros(MOST_TOKENS, width, device=self.backend.device)
+        self._source = source = torch.zeros(MAX_TOKENS, width, device=self.backend.device)
+        self._sink = sink = torch.zeros(MAX_TOKENS, width, device=self.backend.device)
 
         def forward(ops: Operators) -> None:
             x = ops.exchange(lambda _, rows: _copy(source[: len(rows)], rows), None, width)
@@ -104,134 +104,136 @@ def _copy(source: Tensor, target: Tensor) -> None:
     target[: len(source), : source.shape[1]] = source
 
 
-def gather(bench: Bench) -> list[Tensor]:
-    table = bench.backend.load_linear([bench.normal(64, _WIDTH)])
-    bench.prepare(_WIDTH, lambda ops, _: ops.select_rows(ops.embed(table, 2.0)))
-    return [bench.step(9, logits_requests=[LogitsRequest(row) for row in (1, 4, 8)])]
+def gather(harness: Harness) -> list[Tensor]:
+    table = harness.backend.load_linear([harness.normal(64, _WIDTH)])
+    harness.prepare(_WIDTH, lambda ops, _: ops.select_rows(ops.embed(table, 2.0)))
+    return [harness.step(9, logits_requests=[LogitsRequest(row) for row in (1, 4, 8)])]
 
 
-def add_norm(bench: Bench) -> list[Tensor]:
-    weight = bench.backend.load_vector(bench.normal(_WIDTH))
+def add_norm(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_vector(harness.normal(_WIDTH))
 
     def twice(ops: Operators, x: Any) -> Any:
         normed, total = ops.add_norm(x, None, weight, 1e-5)
         return ops.add_norm(normed, total, weight, 1e-5)[0]
 
-    bench.prepare(_WIDTH, twice)
-    return [bench.step(9)]
+    harness.prepare(_WIDTH, twice)
+    return [harness.step(9)]
 
 
-def plain_product(bench: Bench) -> list[Tensor]:
-    weight = bench.backend.load_linear([bench.normal(80, _WIDTH)], bench.normal(80))
-    bench.prepare(_WIDTH, lambda ops, x: ops.linear(x, weight))
-    return [bench.step(3)]
+def plain_matmul(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_linear([harness.normal(80, _WIDTH)], harness.normal(80))
+    harness.prepare(_WIDTH, lambda ops, x: ops.linear(x, weight))
+    return [harness.step(3)]
 
 
-def output_head(bench: Bench) -> list[Tensor]:
-    weight = bench.backend.load_linear([bench.normal(80, _WIDTH)])
-    bench.prepare(_WIDTH, lambda ops, x: ops.linear(ops.select_rows(x), weight))
-    return [bench.step(3, logits_requests=[LogitsRequest(0), LogitsRequest(2)])]
+def output_head(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_linear([harness.normal(80, _WIDTH)])
+    harness.prepare(_WIDTH, lambda ops, x: ops.linear(ops.select_rows(x), weight))
+    return [harness.step(3, logits_requests=[LogitsRequest(0), LogitsRequest(2)])]
 
 
-def fp8_product(bench: Bench, group: int) -> list[Tensor]:
-    codes = encode_fp8(torch.from_numpy(bench.normal(80, _WIDTH)), 1.0)
-    scales = np.abs(bench.normal(80, _WIDTH // group), dtype=np.float32)
+def fp8_matmul(harness: Harness, group: int) -> list[Tensor]:
+    codes = encode_fp8(torch.from_numpy(harness.normal(80, _WIDTH)), 1.0)
+    scales = np.abs(harness.normal(80, _WIDTH // group), dtype=np.float32)
     matrix = Fp8Matrix(codes=codes.numpy(), scales=scales, group=group, activations="dynamic")
-    weight = bench.backend.load_linear([matrix], bench.normal(80))
-    norm = bench.backend.load_vector(bench.normal(_WIDTH))
-    bench.prepare(_WIDTH, lambda ops, x: ops.linear(ops.add_norm(x, None, norm, 1e-5)[0], weight))
-    return [bench.step(tokens) for tokens in (1, 40, 100)]  # each has a tile of its own
+    weight = harness.backend.load_linear([matrix], harness.normal(80))
+    norm = harness.backend.load_vector(harness.normal(_WIDTH))
+    harness.prepare(_WIDTH, lambda ops, x: ops.linear(ops.add_norm(x, None, norm, 1e-5)[0], weight))
+    return [harness.step(tokens) for tokens in (1, 40, 100)]  # each has a tile of its own
 
 
-def gate(bench: Bench) -> list[Tensor]:
-    weight = bench.backend.load_gated(bench.normal(72, _WIDTH) / 16, bench.normal(72, _WIDTH) / 16)
-    bench.prepare(_WIDTH, lambda ops, x: ops.gated_linear(x, weight, "silu"))
-    silu = bench.step(3)
-    bench.prepare(_WIDTH, lambda ops, x: ops.gated_linear(x, weight, "gelu_tanh"))
-    return [silu, bench.step(3)]
+def gate(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_gated(
+        harness.normal(72, _WIDTH) / 16, harness.normal(72, _WIDTH) / 16
+    )
+    harness.prepare(_WIDTH, lambda ops, x: ops.gated_linear(x, weight, "silu"))
+    silu = harness.step(3)
+    harness.prepare(_WIDTH, lambda ops, x: ops.gated_linear(x, weight, "gelu_tanh"))
+    return [silu, harness.step(3)]
 
 
-def _prepare_layer(bench: Bench, layer: AttentionLayer = _LAYER, attend: bool = False) -> None:
+def _prepare_layer(harness: Harness, layer: AttentionLayer = _LAYER, attend: bool = False) -> None:
     def operation(ops: Operators, qkv: Any) -> Any:
         queries = ops.rope_store(qkv, layer)
         return ops.attention(queries, layer) if attend else queries
 
-    heads = layer.num_heads + 2 * bench.layout.num_kv_heads
-    bench.prepare(heads * bench.layout.head_size, operation)
+    heads = layer.num_heads + 2 * harness.layout.num_kv_heads
+    harness.prepare(heads * harness.layout.head_size, operation)
 
 
-def store(bench: Bench) -> list[Tensor]:
-    _prepare_layer(bench)
-    bench.step(20, past=90)
-    return bench.pool()
+def store(harness: Harness) -> list[Tensor]:
+    _prepare_layer(harness)
+    harness.step(20, past=90)
+    return harness.pool()
 
 
-def norm_queries(bench: Bench) -> list[Tensor]:
-    weight = bench.backend.load_vector(bench.normal(bench.layout.head_size))
-    _prepare_layer(bench, replace(_LAYER, query_norm=weight, norm_eps=1e-5))
-    return [bench.step(3)]
+def norm_queries(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_vector(harness.normal(harness.layout.head_size))
+    _prepare_layer(harness, replace(_LAYER, query_norm=weight, norm_eps=1e-5))
+    return [harness.step(3)]
 
 
-def copy_slots(bench: Bench) -> list[Tensor]:
-    store(bench)
-    bench.backend.copy_slots(range(_SLOTS), range(_SLOTS)[::-1])  # later pairs read earlier ones
-    return bench.pool()
+def copy_slots(harness: Harness) -> list[Tensor]:
+    store(harness)
+    harness.backend.copy_slots(range(_SLOTS), range(_SLOTS)[::-1])  # later pairs read earlier ones
+    return harness.pool()
 
 
-def zero_blocks(bench: Bench) -> list[Tensor]:
-    store(bench)
-    bench.backend.zero_blocks([0])
-    return bench.pool()
+def zero_blocks(harness: Harness) -> list[Tensor]:
+    store(harness)
+    harness.backend.zero_blocks([0])
+    return harness.pool()
 
 
-def prefill(bench: Bench) -> list[Tensor]:
-    _prepare_layer(bench, attend=True)
-    return [bench.step(130), bench.step(60, past=130)]
+def prefill(harness: Harness) -> list[Tensor]:
+    _prepare_layer(harness, attend=True)
+    return [harness.step(130), harness.step(60, past=130)]
 
 
-def decode(bench: Bench, context: int, probe: bool = False) -> list[Tensor]:
-    _prepare_layer(bench)
-    bench.step(context)
-    _prepare_layer(bench, attend=True)
-    return [bench.step(1, context, probe=probe), bench.step(7, context + 1, probe=probe)]
+def decode(harness: Harness, context: int, probe: bool = False) -> list[Tensor]:
+    _prepare_layer(harness)
+    harness.step(context)
+    _prepare_layer(harness, attend=True)
+    return [harness.step(1, context, probe=probe), harness.step(7, context + 1, probe=probe)]
 
 
-def probe(bench: Bench) -> list[Tensor]:
-    decode(bench, 200, probe=True)
-    return [torch.tensor(bench.result.attention)]
+def probe(harness: Harness) -> list[Tensor]:
+    decode(harness, 200, probe=True)
+    return [torch.tensor(harness.result.attention)]
 
 
-def sample(bench: Bench) -> list[Tensor]:
+def sample(harness: Harness) -> list[Tensor]:
     vocab_size = 5000
-    bench.prepare(vocab_size, lambda ops, x: ops.sample(ops.select_rows(x), None))
+    harness.prepare(vocab_size, lambda ops, x: ops.sample(ops.select_rows(x), None))
     ids = array("i", range(0, vocab_size, 3))
     adjusted = SamplingMetadata(
         allowed=array("I", [0x0F0F0F0F] * (vocab_size // 32 + 1)),
         bias_ids=ids,
-        bias_values=array("f", bench.normal(len(ids)).tolist()),
+        bias_values=array("f", harness.normal(len(ids)).tolist()),
         seen_ids=ids,
         seen_counts=array("i", [2] * len(ids)),
         repetition_penalty=2.0,
         frequency_penalty=0.25,
     )
     random = SamplingMetadata(temperature=0.5, top_k=50, top_p=0.8, min_p=0.01, uniform=0.9)
-    draws = [SamplingMetadata(), adjusted, random, None]
-    bench.step(
+    samplings = [SamplingMetadata(), adjusted, random, None]
+    harness.step(
         4,
         logits_requests=[
-            LogitsRequest(row, sampling, 17, logprobs=2) for row, sampling in enumerate(draws)
+            LogitsRequest(row, sampling, 17, logprobs=2) for row, sampling in enumerate(samplings)
         ],
     )
-    tokens = bench.result.tokens
+    tokens = harness.result.tokens
     ranks = [[token.token_id, token.rank, *(i for i, _ in token.top)] for token in tokens]
     return [torch.tensor(ranks), torch.tensor([token.logprob for token in tokens])]
 
 
-def replay(bench: Bench) -> list[Tensor]:
+def replay(harness: Harness) -> list[Tensor]:
     """The first step is captured, and the others replay it on new inputs."""
-    width = (_LAYER.num_heads + 2 * bench.layout.num_kv_heads) * bench.layout.head_size
-    weight = bench.backend.load_linear([np.eye(width, dtype=np.float32)])
-    bench.prepare(
+    width = (_LAYER.num_heads + 2 * harness.layout.num_kv_heads) * harness.layout.head_size
+    weight = harness.backend.load_linear([np.eye(width, dtype=np.float32)])
+    harness.prepare(
         width, lambda ops, x: ops.attention(ops.rope_store(ops.linear(x, weight), _LAYER), _LAYER)
     )
-    return [bench.step(2, past) for past in (0, 2, 4)]
+    return [harness.step(2, past) for past in (0, 2, 4)]
