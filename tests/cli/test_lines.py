@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ringserve.cli.lines import MAX_PIECE, LineDecoder, LineReader
+from ringserve.cli.lines import MAX_CHUNK, LineDecoder, LineReader
 from ringserve.errors import RingserveError
 
 TEXT = "09:15 INFY ₹1502.30\n\nनमस्ते 🙏\n" + "long " * 500 + "x" * 3000 + "\ncafé\n"
@@ -24,7 +24,7 @@ def test_every_spelling_gives_the_same_text_however_it_is_cut(encoding, bom, new
     data = ("\ufeff" * bom + TEXT.replace("\n", newline)).encode(encoding)
     lines = decode([data])
     assert "".join(lines) == TEXT
-    assert max(map(len, lines)) <= MAX_PIECE
+    assert max(map(len, lines)) <= MAX_CHUNK
     assert decode(data[at : at + 1] for at in range(len(data))) == lines
 
 
@@ -34,6 +34,7 @@ def test_every_spelling_gives_the_same_text_however_it_is_cut(encoding, bom, new
         (b"", ""),
         (b"\xef\xbb\xbf", ""),
         (b"a", "a\n"),
+        (bytes(4097) + b"after a truncation\n", "after a truncation\n"),
         (b"a\xff\x00b\n\xe2\x82", "a\ufffdb\n\ufffd\n"),
         (b"\x1b[1;31mERROR\x1b[0m\tdisk\x07\n", "ERROR\tdisk\n"),
         ("a\n\ufeffcafe\u0301\n".encode(), "a\ncafé\n"),

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import io
+import json
 import os
 import queue
 import re
@@ -15,40 +16,34 @@ from dataclasses import dataclass
 
 from ringserve.errors import RingserveError
 
-MAX_PIECE = 1024  # characters; a longer line comes in pieces
+MAX_CHUNK = 1024  # characters; a longer line is delivered in chunks
 READ_BYTES = 16 * 1024
-MAX_WAITING_READS = 64  # then the writer has to wait
+MAX_WAITING_READS = 64  # when this many reads are queued, the pipe blocks its writer
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 # Colours and cursor moves, other control characters, and the BOMs of files that were joined.
 _NOT_TEXT = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
+    """Remove escape sequences and control characters, so that text cannot steer a terminal."""
     return _NOT_TEXT.sub("", text)
 
 
 def encoding_name(name: str) -> str:
-    """The type of an --encoding flag."""
+    """The argparse type of --encoding."""
     try:
-        "a".encode(name)  # refuses codecs that are not for text, too
+        "a".encode(name)  # unlike `codecs.lookup`, this also refuses codecs such as base64
     except (LookupError, ValueError):
         raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, as cp1252 is") from None
     return codecs.lookup(name).name
 
 
 class LineDecoder:
-    """Bytes to lines that end in a line feed, the same however the bytes were cut."""
+    """Decodes bytes into lines. The result does not depend on how the bytes were split."""
 
     def __init__(self, encoding: str | None = None) -> None:
         self.encoding = encoding
-        self._head = b""  # until there is enough to tell the encoding
+        self._head = b""  # the first bytes, held until there are enough to detect the encoding
         self._decoder: io.IncrementalNewlineDecoder | None = None
         self._text = ""
         self._in_line = False
@@ -56,9 +51,12 @@ class LineDecoder:
     def push(self, data: bytes, final: bool = False) -> list[str]:
         if self._decoder is None:
             self._head += data
-            if not (final or _tells_encoding(self._head)):
+            if self.encoding is None and self._head.startswith(bytes(4)):
+                # A log that was truncated under its writer starts with a run of zero bytes.
+                self._head = self._head.lstrip(b"\0")
+            if not (final or _is_enough_to_detect(self._head)):
                 return []
-            self.encoding = self.encoding or _detect_encoding(self._head)
+            self.encoding = self.encoding or json.detect_encoding(self._head)
             decoder = codecs.getincrementaldecoder(self.encoding)(errors="replace")
             self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
             data, self._head = self._head, b""
@@ -69,46 +67,36 @@ class LineDecoder:
                 f"The input cannot be read as {self.encoding}. Leave --encoding out, or name the "
                 "byte order, as in utf-16-le."
             ) from None
-        pieces, start = [], 0
-        while (end := _piece_end(text, start)) > start:
-            pieces.append(text[start:end])
+        chunks, start = [], 0
+        while (end := _chunk_end(text, start)) > start:
+            chunks.append(text[start:end])
             start = end
         self._text = text[start:]
-        lines = self._cleaned(pieces)
+        lines = self._cleaned(chunks)
         if final and (self._in_line or printable(self._text)):
             lines += self._cleaned([self._text + "\n"])
         return lines
 
     def unfinished(self) -> list[str]:
-        """Give out the start of a line whose end is slow to come."""
+        """Return the start of a line whose end has not arrived yet."""
         text, self._text = self._text, ""
         return self._cleaned([text])
 
-    def _cleaned(self, pieces: list[str]) -> list[str]:
-        lines = [unicodedata.normalize("NFC", text) for text in map(printable, pieces) if text]
+    def _cleaned(self, chunks: list[str]) -> list[str]:
+        lines = [unicodedata.normalize("NFC", text) for text in map(printable, chunks) if text]
         if lines:
             self._in_line = not lines[-1].endswith("\n")
         return lines
 
 
-def _tells_encoding(head: bytes) -> bool:
+def _is_enough_to_detect(head: bytes) -> bool:
+    """A short first line such as "y\\n" must not wait for a fourth byte that may never come."""
     return len(head) >= 4 or (len(head) >= 2 and head.isascii() and 0 not in head)
 
 
-def _detect_encoding(head: bytes) -> str:
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding
-    # Without a BOM, UTF-16 shows by the zero byte in each Latin letter.
-    zeros = tuple(byte == 0 for byte in head[:4])
-    if zeros == (False, True, False, True):
-        return "utf-16-le"
-    return "utf-16-be" if zeros == (True, False, True, False) else "utf-8"
-
-
-def _piece_end(text: str, start: int) -> int:
-    """The end of the line, or of a long line's next piece, or `start` if neither is here yet."""
-    limit = start + MAX_PIECE
+def _chunk_end(text: str, start: int) -> int:
+    """The end of the line, or of a long line's next chunk; `start` if neither has arrived."""
+    limit = start + MAX_CHUNK
     if (newline := text.find("\n", start, limit)) >= 0:
         return newline + 1
     if len(text) < limit:
@@ -119,13 +107,13 @@ def _piece_end(text: str, start: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    text: str  # without a line feed at its end, the line goes on in the next one
+    text: str  # if it has no final line feed, the next `Line` continues it
     number: int
     arrived: float  # on the monotonic clock
 
 
 class LineReader:
-    """Reads on a thread of its own, to know how long a line has waited for the model."""
+    """Reads on its own thread, so that each line is timestamped even while the model is busy."""
 
     def __init__(
         self, descriptor: int, encoding: str | None, notice: Callable[[str], None]
@@ -145,7 +133,7 @@ class LineReader:
         return self._at_end and not self._lines
 
     def get(self, timeout: float | None = None) -> Line | None:
-        """The next line, if one more read brings it. After the timeout, as much as there is."""
+        """Return the next line, waiting for one read at most. A timeout yields a partial line."""
         if not self._lines and not self._at_end:
             try:
                 data, self._arrived = self._reads.get(timeout=timeout)
@@ -170,7 +158,7 @@ class LineReader:
             self._number += text.endswith("\n")
 
     def _read(self, descriptor: int) -> None:
-        # Not through sys.stdin, whose lock a thread that is blocked at exit would keep.
+        # A thread blocked in `sys.stdin.read` would hold stdin's lock while Python exits.
         try:
             while data := os.read(descriptor, READ_BYTES):
                 self._reads.put((data, time.monotonic()))

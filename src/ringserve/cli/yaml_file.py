@@ -1,6 +1,6 @@
 """Read a YAML file as editors save it. Errors name the line, and never quote it."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,25 +13,19 @@ MAX_FILE_BYTES = 1 << 20
 
 NULL = "tag:yaml.org,2002:null"
 _TYPOGRAPHIC_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
-# The UTF-32 marks come first, because one of them begins like a UTF-16 mark.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_yaml(path: Path, flag: str) -> yaml.Node | None:
     text = _read_text(path, flag)
-    if not text.strip():  # as a failed export leaves it; without its keys the server would be open
+    # A failed export leaves an empty file, and starting without its keys would open the server.
+    if not text.strip():
         raise StartupError(f"{flag} {path} is empty. Fill it in, or leave the flag out.")
     root = _compose(path, text)
     return None if root is None or root.tag == NULL else root
 
 
 def entries(path: Path, node: yaml.Node) -> Iterator[tuple[str, yaml.Node, str]]:
-    """A mapping's names and values, and the place of each."""
+    """Yield a mapping's names and values, each with its file and line for error messages."""
     if not isinstance(node, yaml.MappingNode):
         raise StartupError(f"{_place(path, node)}: write each setting as `name: value`.")
     for key, value in node.value:
@@ -60,27 +54,18 @@ def _read_text(path: Path, flag: str) -> str:
         raise StartupError(f"{flag} {path} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise StartupError(f"{flag} {path} is larger than {MAX_FILE_BYTES} bytes.")
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)  # YAML and JSON specify the same detection
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise StartupError(
-            f"{path}, line {line}: this is not {encoding.upper()}. Save the file as UTF-8."
+            f"{path}, line {line}: a character cannot be decoded. Save the file as UTF-8."
         ) from None
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:  # an ASCII character in UTF-16
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
-
-
 def _compose(path: Path, text: str) -> yaml.Node | None:
-    # PyYAML's own messages quote the line, which may hold a key.
+    # PyYAML's own messages quote the line, which may hold an API key, so they are rewritten.
     try:
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

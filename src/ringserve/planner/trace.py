@@ -1,8 +1,8 @@
 """Reads arrivals from a CSV trace: Azure's, BurstGPT's, Vidur's, or a spreadsheet of one's own."""
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -87,14 +87,8 @@ def _lines(path: Path, file: io.BufferedReader) -> Iterator[str]:
     head = file.peek(4)[:4]
     if head.startswith((b"PK\3\4", b"\xd0\xcf", b"\x1f\x8b")):
         raise StartupError(f"{path} is a workbook or an archive. Save or unpack it as CSV.")
-    encoding = "utf-8-sig"  # only digits and headings matter, so it serves for code pages too
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        encoding = "utf-32"
-    elif head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    elif b"\0" in head[:2]:
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
-    text = io.TextIOWrapper(file, encoding, errors="replace")
+    # Only digits and headings matter, so a code page's other characters may be replaced.
+    text = io.TextIOWrapper(file, json.detect_encoding(head), errors="replace")
     while line := text.readline(MAX_LINE):
         if len(line) == MAX_LINE:
             raise StartupError(f"{path} has a line of over {MAX_LINE:,} characters. Is it CSV?")
