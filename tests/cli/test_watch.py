@@ -10,6 +10,7 @@ from ringserve.cli.watch import duration
 from ringserve.client import connect
 from ringserve.text.tokenizer import Tokenizer
 from tests.support.server import serve, wait_until
+from tests.support.streams import rest
 from tests.support.terminal import Screen, run, start
 
 TICKS = "".join(f"09:{minute:02} INFY ₹{1500 + minute} 🙏\n" for minute in range(60))
@@ -26,6 +27,10 @@ def answers(*flags, input):
     status, out, errors = run("watch", *ASK, "--json", "--max-lag", "1h", *flags, input=input)
     assert status == 0, errors
     return [json.loads(line) for line in out.splitlines()]
+
+
+def streams(server):
+    return rest(server, "GET").json()["data"]
 
 
 def without_times(records):
@@ -95,6 +100,23 @@ def test_a_live_feed_is_asked_about_at_intervals_until_ctrl_c(tiny_server):
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130
     wait_until(lambda: tiny_server.metrics()["ringserve:streams_open"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [
+        (("watch", *ASK, "--every", "50ms"), signal.SIGTERM),
+        (("chat", "--max-tokens", 4), signal.SIGHUP),
+    ],
+)
+def test_a_signal_erases_the_stream_on_the_server(tiny_server, command, number):
+    with start(*command, "--url", tiny_server.url) as process:
+        process.stdin.write(b"one\n")
+        assert process.stdout.readline()  # the start of an answer
+        assert len(streams(tiny_server)) == 1
+        process.send_signal(number)
+        assert process.wait() == 128 + number
+    wait_until(lambda: not streams(tiny_server), timeout=30)  # well before it would expire
 
 
 def test_it_says_when_it_falls_behind_and_when_it_has_caught_up(tiny_server):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from ringserve.cli.lines import LineReader, printable
+from ringserve.cli.signals import exit_on_termination
 from ringserve.cli.streaming import add_stream_flags, check_input, open_stream, sampling
 from ringserve.cli.terminal import Terminal
 from ringserve.client import GenerateOptions, Generation, Stream, StreamEndedError, StreamError
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_input(args)
+    exit_on_termination()  # leaving the `with` block erases the stream
     terminal = Terminal()
     interactive = sys.stdin.isatty()
     lines = _typed_lines() if interactive else _piped_lines(args.encoding, terminal)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ringserve.cli.lines import Line, LineReader
+from ringserve.cli.signals import exit_on_termination
 from ringserve.cli.streaming import add_stream_flags, check_input, open_stream, sampling
 from ringserve.cli.terminal import Terminal
 from ringserve.client import Reply, Stream, StreamError
@@ -56,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.ask or not all(question.strip() for question in args.ask):
         raise StartupError('Say what to look for, as in --ask "Anything unusual?".')
     check_input(args)
+    exit_on_termination()  # leaving the `with` block erases the stream
     terminal = Terminal()
     with open_stream(args, terminal.notice) as stream:
         watch = Watch(stream, terminal, args)
