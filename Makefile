@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The extension is rebuilt whenever one of these changes.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
 CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: run install bundle test test-slow test-gpu browser lint format
+# pip installs the versions in constraints.txt. Newer releases of pip take the second variable
+# for the packages that build the extension, and older ones use the first.
+PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
+
+.PHONY: run install bundle constraints test test-slow test-gpu browser lint format
 
 run: install
 	$(BIN)/ringserve serve $(ARGS)
@@ -14,7 +18,7 @@ install: $(VENV)/.installed
 
 # make bundle [EXTRAS=torch,langgraph] [MODEL=NAME_OR_FOLDER] [REVISION=COMMIT]
 bundle: | $(BIN)/pip
-	$(BIN)/python -m deploy.bundle.build --extras '$(EXTRAS)' --model '$(MODEL)' \
+	$(PINNED) $(BIN)/python -m deploy.bundle.build --extras '$(EXTRAS)' --model '$(MODEL)' \
 		--revision '$(REVISION)' $(ARGS)
 
 test: $(VENV)/.test-tools browser
@@ -44,13 +48,23 @@ format: $(VENV)/.test-tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
+# Pins new dependencies and keeps the other pins. ARGS=--upgrade moves them all.
+# Triton is left to pyproject.toml, since its version depends on the build of torch.
+constraints: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python -c 'import sys, tomllib; \
+		print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+		< pyproject.toml | $(BIN)/uv pip compile pyproject.toml - --all-extras --universal \
+		--python-version 3.11 --no-annotate --quiet --custom-compile-command 'make constraints' \
+		--no-emit-package triton --output-file constraints.txt $(ARGS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(PINNED) $(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.test-tools: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(PINNED) $(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@ $(VENV)/.installed
