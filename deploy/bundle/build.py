@@ -14,11 +14,11 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from deploy.bundle.sbom import Wheel, bill_of_materials
+from deploy.bundle.sbom import add_bundle_files, describe_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 FORMAT_VERSION = 1
-# Only what a server reads: a folder may also hold pickles, other formats and a .git.
+# Only the files that a server reads are copied: a model's folder may also hold pickles or a .git.
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja", "LICENSE*", "README.md")
 _FETCH_MODEL = """
 import sys
@@ -43,13 +43,17 @@ def pip(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
-def add_wheels(bundle: Path, source: Path, extras: list[str]) -> list[Wheel]:
+def add_wheels(bundle: Path, source: Path, extras: list[str]) -> dict[Path, str]:
+    """Collect the wheels and pin them in requirements.txt. Return each one's SHA-256."""
     wanted = f"{source}[{','.join(extras)}]" if extras else source
     pip("wheel", "--wheel-dir", bundle / "wheels", wanted)
     # Many systems have a Python without pip, and no way to get it.
     pip("download", "--no-deps", "--dest", bundle / "installer", "pip")
-    wheels = [Wheel.read(path, sha256(path)) for path in sorted(bundle.glob("wheels/*.whl"))]
-    pins = [f"{each.name}=={each.version} --hash=sha256:{each.sha256}\n" for each in wheels]
+    wheels = {path: sha256(path) for path in sorted(bundle.glob("wheels/*.whl"))}
+    pins = []
+    for path, digest in wheels.items():
+        name, version, *_ = path.name.split("-")
+        pins.append(f"{name}=={version} --hash=sha256:{digest}\n")
     (bundle / "requirements.txt").write_text("".join(pins))
     return wheels
 
@@ -88,15 +92,16 @@ def build(bundle: Path, scratch: Path, args: argparse.Namespace) -> None:
     (bundle / "bundle.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
     # A bundle that does not install fails here, not behind the air gap.
-    write_checksums(bundle, {})
+    write_checksums(bundle, wheels)
     subprocess.run(["sh", bundle / "install.sh", scratch / "trial", sys.executable], check=True)
     if args.model:
         add_model(bundle, scratch / "trial/bin/python", args.model, args.revision)
     model_files = {path: sha256(path) for path in sorted(bundle.glob("model/**/*.*"))}
     names = {str(path.relative_to(bundle)): digest for path, digest in model_files.items()}
-    sbom = bill_of_materials(wheels, manifest["model"], names)
+    sbom = describe_environment(scratch / "trial/bin/python", scratch / "generator")
+    add_bundle_files(sbom, wheels, manifest["model"], names)
     (bundle / "sbom.cdx.json").write_text(json.dumps(sbom, indent=2) + "\n")
-    write_checksums(bundle, model_files)
+    write_checksums(bundle, wheels | model_files)
 
 
 def parse_arguments() -> argparse.Namespace:

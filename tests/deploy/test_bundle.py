@@ -68,8 +68,9 @@ class TestBuiltBundle:
             assert hashes == set(map(digest, (bundle / folder).iterdir()))
         names = {each["name"] for each in libraries}
         assert {"ringserve", "langgraph"} <= names and not names & {"torch", "transformers"}
-        needed = {ref for each in sbom["dependencies"] for ref in each["dependsOn"]}
-        assert needed == {each["purl"] for each in libraries[1:]}
+        needed = {ref for each in sbom["dependencies"] for ref in each.get("dependsOn", ())}
+        assert needed == {each["bom-ref"] for each in libraries[1:]}
+        assert all(each["purl"].startswith("pkg:pypi/") for each in libraries)
 
     @pytest.mark.parametrize("victim", ["wheels/numpy-*.whl", "model/model.safetensors"])
     def test_a_damaged_bundle_is_not_installed(self, bundle, tmp_path, victim):
