@@ -11,6 +11,15 @@ from ringserve.planner.money import Amount, format_money, parse_amount
         ("₹2.5Cr", (2.5e7, False, "INR")),
         ("Rs. 2,50,00,000", (2.5e7, False, "INR")),
         ("18 lakhs per year", (18e5, True, None)),
+        ("2.5 CRS", (2.5e7, False, None)),
+        ("2.5 crore rupees", (2.5e7, False, "INR")),
+        ("Rs 2,50,00,000/-", (2.5e7, False, "INR")),
+        ("Rs. 2.5 Cr. INR", (2.5e7, False, "INR")),
+        ("₹1,50,000/- per month", (18e5, True, "INR")),
+        ("18 LPA", (18e5, True, None)),
+        ("18 lakh p.a.", (18e5, True, None)),
+        ("25 dollars an hour", (25 * 8760, True, "USD")),
+        ("5000 THB", (5000, False, "THB")),
         ("18 lac", (18e5, False, None)),
         ("$300k", (3e5, False, "USD")),
         ("300,000 eur", (3e5, False, "EUR")),
@@ -23,7 +32,19 @@ def test_amounts_as_people_write_them(text, amount):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "-5", "nan", "250.000", "2,5 crore", "25 mil", "$5 EUR", "5/fortnight", "9" * 19]
+    "text",
+    [
+        "",
+        "-5",
+        "nan",
+        "250.000",
+        "2,5 crore",
+        "25 mil",
+        "25 MIL",
+        "$5 EUR",
+        "5/fortnight",
+        "9" * 19,
+    ],
 )
 def test_a_doubtful_amount_is_refused(text):
     with pytest.raises(RequestError):

@@ -10,26 +10,34 @@ MAX_AMOUNT = 1e15
 LAKH, CRORE = 1e5, 1e7
 
 _SYMBOLS = {"INR": "₹", "USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥"}
-_CODES = {symbol: code for code, symbol in _SYMBOLS.items()} | {"RS": "INR", "RS.": "INR"}
+_NAMES = {
+    **dict.fromkeys(("RS", "RS.", "RUPEE", "RUPEES"), "INR"),
+    **dict.fromkeys(("DOLLAR", "DOLLARS"), "USD"),
+    **dict.fromkeys(("EURO", "EUROS"), "EUR"),
+}
+_CODES = {symbol: code for code, symbol in _SYMBOLS.items()} | _NAMES
 _SCALES = {
     **dict.fromkeys(("k", "thousand"), 1e3),
     **dict.fromkeys(("l", "lac", "lacs", "lakh", "lakhs"), LAKH),
     **dict.fromkeys(("m", "mn", "million"), 1e6),
-    **dict.fromkeys(("cr", "crore", "crores"), CRORE),
+    **dict.fromkeys(("cr", "crs", "crore", "crores"), CRORE),
     **dict.fromkeys(("bn", "billion"), 1e9),
 }
 _PERIODS_A_YEAR = {
     **dict.fromkeys(("h", "hr", "hour"), 8760),
     **dict.fromkeys(("d", "day"), 365),
     **dict.fromkeys(("mo", "month"), 12),
-    **dict.fromkeys(("y", "yr", "year"), 1),
+    **dict.fromkeys(("y", "yr", "year", "annum"), 1),
 }
-_CURRENCY = r"[^\w\s.,/+-]|rs\.?|[a-z]{3}"
+# After a number, these are abbreviated scales, though in capitals they look like currency codes.
+_SCALE_LOOKALIKES = {"tho", "ths", "lak", "lkh", "lks", "mil", "mio", "mln", "cro", "bil", "bln"}
+_SHORTHANDS = {r"/[-=]": "", r"lpa$": "lakh/year", r"p\.?a\.?$": "/year"}
+_CURRENCY = r"[^\w\s.,/+-]|rs\.?|rupees?|dollars?|euros?|[a-z]{3}"
 _AMOUNT = re.compile(
     rf"(?P<before>{_CURRENCY})?\s*"
     # A last group of three tells 1,20,000 and 120,000 from the decimal comma of 1,20.
     r"(?P<digits>(?:\d{1,20}|\d{1,3}(?:,\d{2,3}){0,6},\d{3})(?:\.\d{1,8})?)\s*"
-    rf"(?:(?P<scale>{'|'.join(_SCALES)})\b)?\s*(?P<after>{_CURRENCY})?\s*"
+    rf"(?:(?P<scale>{'|'.join(_SCALES)})\b\.?)?\s*(?P<after>{_CURRENCY})?\s*"
     rf"(?:(?:/|per |an? )\s*(?P<period>{'|'.join(_PERIODS_A_YEAR)}))?"
 )
 
@@ -43,11 +51,15 @@ class Amount:
 
 def parse_amount(text: str) -> Amount:
     """Read `₹2.5 crore`, `2,50,00,000`, `$300k`, `18 lakh/year` or `25 USD per hour`."""
-    match = _AMOUNT.fullmatch(text.strip().lower())
-    sign = match and (match["before"] or match["after"])
-    # Only capitals tell a code that we do not know from a slip such as "25 mil".
-    is_slip = sign and sign.upper() not in (*_SYMBOLS, *_CODES) and sign.upper() not in text
-    if match is None or is_slip or (match["before"] and match["after"]):
+    spelled_out = text.strip().lower()
+    for shorthand, meaning in _SHORTHANDS.items():
+        spelled_out = re.sub(shorthand, meaning, spelled_out)
+    match = _AMOUNT.fullmatch(spelled_out)
+    signs = [sign.upper() for sign in match.group("before", "after") if sign] if match else []
+    # An unknown word is taken for a currency code only if it was written in capitals.
+    is_unknown = any(sign not in (*_SYMBOLS, *_CODES) and sign not in text for sign in signs)
+    currencies = set(map(parse_currency, signs))
+    if match is None or is_unknown or len(currencies) > 1 or match["after"] in _SCALE_LOOKALIKES:
         raise RequestError(
             "This is not an amount. Write it like 2.5 crore, ₹18,00,000/year, $300k or "
             "25.50 EUR/hour, with a point before any decimals."
@@ -63,7 +75,7 @@ def parse_amount(text: str) -> Amount:
     return Amount(
         value * _PERIODS_A_YEAR.get(match["period"], 1),
         recurs=match["period"] is not None,
-        currency=parse_currency(sign) if sign else None,
+        currency=next(iter(currencies), None),
     )
 
 
