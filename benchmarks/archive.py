@@ -2,8 +2,8 @@
 
     python -m benchmarks.archive BOOK.txt
 
-Facts are planted in the book as it streams. An ask leaves no trace, so each fact is asked for at
-every distance.
+Facts are planted in the book as it streams. An ask leaves no trace in the stream, so the same
+fact can be asked for at every distance.
 """
 
 import argparse
@@ -16,9 +16,9 @@ from pathlib import Path
 from ringserve import LLM
 from ringserve.config import DEFAULT_MODEL
 
-PIECE = 128  # tokens of the book between two chances to plant or ask
-FACT_EVERY = 4  # pieces
-DISTANCES = (1, 3, 5, 8, 16, 32)  # pieces
+CHUNK = 128  # tokens of the book in one append; facts are planted and asked for between chunks
+FACT_EVERY = 4  # chunks
+DISTANCES = (1, 3, 5, 8, 16, 32)  # chunks
 PLACES = (
     *("cellar", "stable", "chapel", "garden", "library", "kitchen", "harbour", "tower"),
     *("bakery", "mill", "school", "forge", "orchard", "market", "bridge", "granary"),
@@ -33,7 +33,7 @@ def measure(llm: LLM, book: list[int], window: int, archive: int) -> tuple[float
     recalled: dict[int, int] = defaultdict(int)
     with llm.stream(format="raw", window=window, archive=archive, pin_budget=0) as stream:
         for number in range(FACT_EVERY * len(PLACES) + max(DISTANCES) + 1):
-            reply = stream.append(token_ids=book[number * PIECE :][:PIECE], logprobs=True)
+            reply = stream.append(token_ids=book[number * CHUNK :][:CHUNK], logprobs=True)
             if number >= 8:
                 scores += reply.logprobs
             for index, (place, code) in enumerate(zip(PLACES, codes, strict=True)):
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     print(f"Facts recalled, of {len(PLACES)}, by the tokens of the book since:")
-    print("| window | archive | perplexity |", *(f"{d * PIECE:,} |" for d in DISTANCES))
+    print("| window | archive | perplexity |", *(f"{d * CHUNK:,} |" for d in DISTANCES))
     with LLM(args.model, quantization="int8", kv_cache_dtype="int8", threads=args.threads) as llm:
         book = list(llm.get_tokenizer().encode(args.book.read_text(encoding="utf-8")))
         shapes = ((args.window, 0), (args.window + args.archive, 0), (args.window, args.archive))

@@ -1,4 +1,4 @@
-"""What --target-token-time-ms trades: running streams' time per token, for a long prompt's speed.
+"""Inter-token latency against prefill throughput, for several values of --target-token-time-ms.
 
 python -m benchmarks.latency --streams 4 --targets 0 100 50 25 [flags of the server]
 """
@@ -22,9 +22,9 @@ async def listen(stream: AsyncStream, arrivals: list[float]) -> None:
             arrivals.append(time.perf_counter())
 
 
-async def append_for_ever(stream: AsyncStream) -> None:
+async def append_forever(stream: AsyncStream) -> None:
     while True:
-        for _ in range(32):  # small appends join, and each reply tells the position
+        for _ in range(32):  # the server batches small appends, and each reply updates `position`
             await stream.feed(token_ids=list(range(1000, 1064)))
         while stream.pending > 16:
             await asyncio.sleep(0.05)
@@ -40,7 +40,7 @@ async def measure(server: Server, streams: int, seconds: float) -> str:
             await stream.append("Once upon a time")
             listeners.append(asyncio.create_task(listen(stream, times)))
         bulk = await connect_async(server.url, format="raw", window=WINDOW)
-        listeners.append(asyncio.create_task(append_for_ever(bulk)))
+        listeners.append(asyncio.create_task(append_forever(bulk)))
         await asyncio.sleep(1)
         began, first = time.perf_counter(), bulk.position
         await asyncio.sleep(seconds)

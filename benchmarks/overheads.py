@@ -34,7 +34,7 @@ INT8 = ["--quantization", "int8", "--kv-cache-dtype", "int8"]
 DEPTH = Sizes.depth
 CONTEXT = Workload(Sizes(), vocab_size=32000).ids(DEPTH, "context")
 POOL_BYTES = 256 << 20
-SHORT_RUN = 30  # tokens; the sides of a comparison take turns this often, since a host drifts
+SHORT_RUN = 30  # tokens; the two sides of a comparison alternate this often, as host load drifts
 
 
 async def stream_of(server: Server, length: int) -> RingSubject:
@@ -48,10 +48,10 @@ async def milliseconds(subject: RingSubject, tokens: int) -> list[float]:
 
 
 async def wrap(model: str, flags: list[str]) -> None:
-    """Eviction starts at the ring's depth, and slots are used again once its slack is spent too.
+    """Look for a latency spike at the first eviction, and at the first reuse of a slot.
 
-    A spike of ours would come at the same token in every stream, and a stall of the host's would
-    not. So each token counts with its least time in several streams, relative to its neighbours.
+    Host noise hits random tokens, but a spike at the ring's wrap would hit the same token in every
+    run. So each token counts with its least time over several runs, relative to its neighbours.
     """
     before, slack, reach = 50, 256 + 16, 20
     runs = []
@@ -115,7 +115,7 @@ async def share(model: str, flags: list[str]) -> None:
 async def start(model: str, flags: list[str]) -> None:
     seconds = []
     with tempfile.TemporaryDirectory() as bytecode, httpx.Client(timeout=None) as http:
-        # The first start, which is dropped, compiles the bytecode that an install would have.
+        # The first start is not counted: it compiles the bytecode, as pip does at install time.
         env = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
         for _ in range(6):
             begun = time.perf_counter()
@@ -143,7 +143,7 @@ async def memory(model: str, flags: list[str]) -> None:
 
 
 async def neighbour(model: str, flags: list[str]) -> None:
-    """Means, since a median would hide the tokens that wait for the neighbour's time slice."""
+    """Compare means, since a median would hide the tokens that wait for the other process."""
     quiet, busy = [], []
     with serve(*flags, model=model) as server:
         subject = await stream_of(server, DEPTH)

@@ -1,4 +1,4 @@
-"""What ranks cost: one process of two threads against two ranks of one thread each.
+"""The overhead of parallelism: one process of two threads against two ranks of one thread each.
 
     python -m benchmarks.parallel HuggingFaceTB/SmolLM2-360M-Instruct
 

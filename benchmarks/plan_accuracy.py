@@ -1,4 +1,4 @@
-"""How far `ringserve plan` is from the engine on this machine, given the bandwidth of the same run.
+"""The error of `ringserve plan` on this machine, given the bandwidth measured in the same run.
 
     python benchmarks/plan_accuracy.py [MODEL ...] [--quantization int8] [--kv-cache-dtype int8]
 

@@ -1,9 +1,9 @@
-"""Takes one stream round a book again and again, and shows that nothing drifts or grows.
+"""Feeds one stream the same book repeatedly, and reports any drift in quality, memory or speed.
 
     python -m benchmarks.soak BOOK.txt --tokens 4000000 --plot docs/images/soak.png
 
-Time per token is the server's CPU time, beside that of a new stream on the same server in
-alternation, so that a busy or drifting machine does not pass for a trend.
+Time per token is the server's CPU time. It is measured in alternation with a new stream on the
+same server, so that a change in the machine's load is not mistaken for a trend.
 """
 
 import argparse
@@ -19,9 +19,9 @@ import psutil
 from ringserve.client import Stream, connect
 from tests.support.server import Server, serve
 
-PIECE = 2048  # tokens in one append
-GENERATE_EVERY = 16  # pieces
-SAMPLE_EVERY = 8  # the pieces that are scored in every pass; all are in the second and the last
+CHUNK = 2048  # tokens in one append
+GENERATE_EVERY = 16  # chunks
+SAMPLE_EVERY = 8  # every pass scores one chunk in this many; the second and the last score all
 ROUNDS, ROUND_TOKENS = 3, 16
 
 
@@ -52,9 +52,9 @@ def perplexity(logprobs: list[float]) -> float:
 def run_pass(server: Server, stream: Stream, book: list[int], score_all: bool) -> Pass:
     window = stream.info.window
     sample, everything, old, new = [], [], [], []
-    for number, start in enumerate(range(0, len(book), PIECE)):
+    for number, start in enumerate(range(0, len(book), CHUNK)):
         sampled = number % SAMPLE_EVERY == 0
-        reply = stream.append(token_ids=book[start : start + PIECE], logprobs=sampled or score_all)
+        reply = stream.append(token_ids=book[start : start + CHUNK], logprobs=sampled or score_all)
         scores = [score for score in reply.logprobs or () if score is not None]
         everything += scores
         sample += scores if sampled else []

@@ -25,7 +25,7 @@ def ticks() -> Iterator[str]:
 
 
 def ask_every_second(stream: Stream, seconds: int) -> list[float]:
-    """Each answer's time from the moment when its question was due."""
+    """Return each answer's latency, counted from when its question was due to be sent."""
     began, waits = time.monotonic(), []
     for second in range(seconds):
         time.sleep(max(0.0, began + second - time.monotonic()))

@@ -29,7 +29,7 @@ def one_stream(server: Server) -> float:
 
 
 def short_requests(server: Server) -> float:
-    """Requests end all the time, so wipes run as often as they can."""
+    """Many short requests, which make the server wipe as often as it ever does."""
     body = {"prompt": "Once upon a time", "max_tokens": REPLY_TOKENS, "ignore_eos": True}
     with (
         httpx.Client(base_url=server.url, timeout=600) as client,

@@ -34,10 +34,11 @@ from ringserve.models.config import read_model_config
 from ringserve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOL
 
-ORDER: tuple[Work, ...] = ("decode", "append", "prefill", "batch")  # a prefill drops the context
+# Decode and append come first, because a prefill evicts their long context from a peer's cache.
+ORDER: tuple[Work, ...] = ("decode", "append", "prefill", "batch")
 SINKS = 4
 SCORED_TOKENS = 2048
-PAUSE = 0.05  # seconds for the last engine's threads to stop spinning
+PAUSE = 0.05  # seconds for the previous engine's threads to stop spinning
 
 
 class Comparison:
@@ -78,7 +79,7 @@ class Comparison:
         self._report(work, samples, least, bandwidths)
 
     async def score(self, text: Path) -> None:
-        """Every engine scores the tokens that llama-perplexity does: the second half, less one."""
+        """Score the same tokens as llama-perplexity does: the second half, less one."""
         args, tokenizer = self._args, Tokenizer.load(self._folder)
         ids = list(first_tokens(tokenizer, read_text(str(text), None), SCORED_TOKENS))
         print(f"\n### Perplexity of the second half of {len(ids):,} tokens\n\n| | |\n|---|--:|")

@@ -8,7 +8,8 @@ from benchmarks.compare.settings import OURS, Setting
 from ringserve.measure.workload import Subject, Workload
 
 LENGTHS = (128, 1024, 2048, 3072, 4096, 6144, 8064, 12288, 16384)
-TOKENS, RUN = 96, 12  # timed at each length; the fastest run of so many counts
+TOKENS = 96  # timed at each length
+RUN = 12  # the fastest run of this many tokens is reported
 
 Lines = dict[Setting, dict[int, float]]  # milliseconds by length
 
@@ -25,7 +26,7 @@ async def time_at_lengths(
             await subjects[setting].fill(ids[:length], TOKENS)
         for setting in going:
             arrivals = await subjects[setting].decode(TOKENS + 1)
-            # Lengths cannot take turns, so a median would follow the load on a shared host.
+            # Lengths cannot be measured in alternation, so a median would follow the host's load.
             lines[setting][length] = 1e3 * min(b - a for a, b in pairwise(arrivals[::RUN])) / RUN
             print(f"{setting} at {length:,}: {lines[setting][length]:.2f} ms", flush=True)
     return lines

@@ -18,12 +18,12 @@ import httpx
 from benchmarks.compare.settings import Setting
 
 _GREEDY = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
-# How each of the two refuses to send a finished output that is not UTF-8. The work was done.
+# Both servers answer with an error if a finished output is not UTF-8. Its timing is still valid.
 _NOT_TEXT = "does not match the expected|UTF-8"
 
 
 class LlamaServer:
-    """It has no ring, so each round starts again from a context that its prompt cache holds."""
+    """llama-server has no ring, so each round restarts from a context in its prompt cache."""
 
     def __init__(self, http: httpx.AsyncClient, saved_as: str | None) -> None:
         self._http = http
@@ -94,7 +94,7 @@ async def start_llama(
         port = free.getsockname()[1]
     command = [
         *(binary, *_model_flags(setting, models, threads), "--host", "127.0.0.1", "--port", port),
-        # No copies of finished prompts to main memory: no prompt here comes twice.
+        # No prompt is repeated, so the server need not copy finished ones to main memory.
         *(
             "-np",
             slots,
@@ -133,7 +133,7 @@ async def _is_ready(http: httpx.AsyncClient) -> bool:
 def llama_perplexity(
     server: Path, setting: Setting, models: Path, threads: int, text: Path, tokens: int
 ) -> float:
-    """By the llama-perplexity beside the server, which scores the second half of `tokens`."""
+    """Run the llama-perplexity beside the server, which scores the second half of `tokens`."""
     command = [
         *(server.with_name("llama-perplexity"), *_model_flags(setting, models, threads)),
         *("-f", text, "-c", tokens, "--chunks", 1),

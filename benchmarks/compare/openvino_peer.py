@@ -1,4 +1,4 @@
-"""OpenVINO GenAI. It is a library, so a worker holds it, and no HTTP counts against it."""
+"""OpenVINO GenAI. It is a library, so it runs in a worker process, without HTTP overhead."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ _WORKER = Path(__file__).with_name("openvino_worker.py")
 
 
 class OpenVino:
-    """It has no ring, so each round starts again from a context that its prefix cache holds."""
+    """OpenVINO has no ring, so each round restarts from a context in its prefix cache."""
 
     def __init__(self, worker: asyncio.subprocess.Process) -> None:
         self._worker = worker

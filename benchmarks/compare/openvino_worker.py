@@ -60,7 +60,7 @@ def decode(context: list[int], count: int) -> list[float]:
 
 
 def logprobs(token_ids: list[int]) -> list[float]:
-    """Always with the paged cache: only that pipeline scores a prompt."""
+    """This always uses the paged cache, since only that pipeline can score a prompt."""
     scorer = genai.ContinuousBatchingPipeline(FOLDER, scheduler(True), "CPU", PROPERTIES)
     config = genai.GenerationConfig(max_new_tokens=0, echo=True, logprobs=1)
     handle = scorer.add_request(0, ov.Tensor(np.array([token_ids], dtype=np.int64)), config)

@@ -25,7 +25,7 @@ class Setting:
         return CACHES[self.engine][self.cache].split()
 
 
-# A peer's first word is its file in the models' folder.
+# In each peer's entry, the first word names its file in the --peer-models folder.
 WEIGHTS = {
     OURS: {"int8": "--quantization int8", "bf16": "--dtype bfloat16"},
     LLAMA: {"Q8_0": "q8_0.gguf", "bf16": "bf16.gguf", "f16": "f16.gguf"},
@@ -71,7 +71,7 @@ ALL = [
 ]
 
 _OWN = [Setting(OURS, "int8", "int8 cache"), Setting(OURS, "bf16", "bf16 cache")]
-# Each peer's fastest, its fastest at 16 bits, and any that is too close to call.
+# For each peer: its fastest setting, its fastest at 16 bits, and any that nearly ties with them.
 _LLAMA_DECODE = Setting(LLAMA, "Q8_0", "f16 cache")
 _LLAMA_16 = Setting(LLAMA, "bf16", "f16 cache with flash attention")
 _IK_8 = Setting(IK, "Q8_0 repacked", "Q8_0 cache with flash attention")

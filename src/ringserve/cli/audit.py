@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # A pattern such as audit.jsonl* also matches the server's own note of the chain's end.
+    # A pattern such as audit.jsonl* also matches FILE.head, which is not part of the log.
     summary = check_chain([path for path in args.files if path.suffix != ".head"], args.expect)
     first, last = summary.first, summary.last
     print(f"Records {first.link.seq} to {last.link.seq} are intact: {first.time} to {last.time}.")

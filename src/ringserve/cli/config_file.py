@@ -12,11 +12,11 @@ from ringserve.errors import StartupError
 
 @dataclass(frozen=True)
 class Setting:
-    """A flag's value as it was typed: YAML would read a revision `0123` as the number 83."""
+    """A flag's value, kept as text because YAML would read a revision `0123` as the number 83."""
 
     name: str  # the flag, with dashes between its words and none before it
     value: str | list[str] | None
-    place: str
+    place: str  # the file and the line, for errors
 
     @property
     def switch(self) -> bool | None:

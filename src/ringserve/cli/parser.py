@@ -1,4 +1,4 @@
-"""argparse with vLLM's habits: underscores in flags, `--config`, and refusals by name."""
+"""argparse with vLLM's conventions: underscores in flags, dotted JSON fields and `--config`."""
 
 import argparse
 import difflib
@@ -25,7 +25,7 @@ class FlagParser(argparse.ArgumentParser):
 
         The line itself is kept in `arguments`, for a command that passes it on.
         """
-        arguments = self._without_dots([_with_dashes(argument) for argument in arguments])
+        arguments = self._expand_dotted_flags([_with_dashes(argument) for argument in arguments])
         flags = self._parse(arguments, argparse.Namespace(arguments=arguments))
         if getattr(flags, "config", None) is None:
             return flags
@@ -40,7 +40,7 @@ class FlagParser(argparse.ArgumentParser):
         self._place = ""
         return self._parse(arguments, flags)
 
-    def _without_dots(self, arguments: list[str]) -> list[str]:
+    def _expand_dotted_flags(self, arguments: list[str]) -> list[str]:
         """`--flag.name value` sets one field of a flag that takes a JSON object."""
         plain: list[str] = []
         objects: dict[str, dict[str, object]] = {}
@@ -55,7 +55,7 @@ class FlagParser(argparse.ArgumentParser):
             if not equals and not (value := next(rest, "")):
                 self.error(f"{path} needs a value.")
             objects.setdefault(action.dest, {})[name] = _json_or_text(value)
-            plain.append(f"{flag}={json.dumps(objects[action.dest])}")  # the last has every field
+            plain.append(f"{flag}={json.dumps(objects[action.dest])}")  # argparse keeps the last
         return plain
 
     def _parse(self, arguments: list[str], flags: argparse.Namespace) -> argparse.Namespace:
@@ -64,7 +64,7 @@ class FlagParser(argparse.ArgumentParser):
             if argument.startswith("-"):
                 self._refuse(argument.partition("=")[0])
         if rest:
-            # Not repeated: it may be a key whose flag was forgotten.
+            # The arguments are not printed, since one may be an API key whose flag was forgotten.
             self.error(f"{len(rest)} of the arguments belong to no flag. See --help.")
         return flags
 
@@ -73,7 +73,7 @@ class FlagParser(argparse.ArgumentParser):
         action = self._option_string_actions.get(flag)
         if action is None:
             if setting.switch is False and flag.startswith("--enable-") and missing_feature(flag):
-                return  # a feature that we lack is off already
+                return  # turning off a feature that ringserve lacks is harmless
             self._refuse(flag)
         if action.dest in ("config", "help"):
             self.error(f"{flag} belongs on the command line.")
@@ -86,7 +86,7 @@ class FlagParser(argparse.ArgumentParser):
             if setting.switch:
                 self._parse([flag], flags)
             elif opposite in self._option_string_actions or "enable-" in flag:
-                self._parse([opposite], flags)  # what is always on refuses to be turned off
+                self._parse([opposite], flags)  # this is an error for a feature that is always on
         elif isinstance(setting.value, str):
             self._parse([f"{flag}={setting.value}"], flags)
         elif action.nargs == "+":

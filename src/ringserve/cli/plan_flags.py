@@ -15,7 +15,7 @@ from ringserve.planner.shape import BUILT_IN
 from ringserve.planner.simulator import MAX_NODES
 from ringserve.planner.workload import MAX_REQUESTS, MAX_TOKENS
 
-# Those of `serve` that bear on memory or speed.
+# The flags of `serve` that affect memory or speed.
 ENGINE_FLAGS = (
     *("revision", "threads", "dtype", "quantization", "kv_cache_dtype", "kv_cache_memory_bytes"),
     *("block_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
@@ -125,6 +125,6 @@ def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _amount(text: str) -> str:
-    """Kept as text, which is what the web page's fields take."""
+    """Check an amount but keep it as text, since the web page's fields take text."""
     _explained(parse_amount)(text)
     return " ".join(text.split())

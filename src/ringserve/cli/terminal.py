@@ -29,7 +29,7 @@ class Terminal:
         return f"position {stream.position:,} | evicted {stream.evicted:,}{speed}"
 
     def show_status(self, text: str) -> None:
-        """On a terminal, a line that is redrawn in place."""
+        """Redraw the status line in place, if standard error is a terminal."""
         if sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 1
             print(f"\r{text[:width]}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Types of flags' values, for argparse."""
+"""argparse types for the values of flags."""
 
 import json
 import math

@@ -21,9 +21,9 @@ from ringserve.errors import StartupError
 
 Reason = Literal["interval", "window", "end"]
 
-RECORD_VERSION = 1  # of --json
-MIN_ROOM = 32  # tokens of input between two rounds of questions
-TICK = 0.5  # seconds between looks at the clock, and of quiet before half a line is taken in
+RECORD_VERSION = 1  # the format of the records that --json writes
+MIN_INPUT_BUDGET = 32  # tokens of input between two rounds of questions
+POLL_SECONDS = 0.5  # also how long a partial line waits for its end before it is appended
 _BLANK_LINE = 2  # tokens that come between the input and a question
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
@@ -80,8 +80,8 @@ class Watch:
         self._options = sampling(args)
         if args.schema is not None:
             self._options["structured_outputs"] = {"json": args.schema}
-        self._room = self._measure_room()
-        # A file has no pace of its own to fall behind.
+        self._input_budget = self._measure_input_budget()
+        # A regular file is all there at once, so lag means nothing for it.
         self._is_live = not stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
         self._lag = 0.0
         self._behind = False
@@ -90,54 +90,54 @@ class Watch:
 
     def run(self, reader: LineReader) -> None:
         while not reader.ended:
-            line = reader.get(timeout=min(TICK, self._args.every))
+            line = reader.get(timeout=min(POLL_SECONDS, self._args.every))
             if line is not None:
                 self._note_lag(time.monotonic() - line.arrived)
-                for text in _pieces(line.text, self._room // 2):
-                    self._take(text, line)
+                for text in _chunks(line.text, self._input_budget // 2):
+                    self._append(text, line)
             elif not self._stream.pending:
                 self._stream.flush()  # raises if the stream has ended while the input was quiet
                 self._note_lag(0.0)
             if self._lines and time.monotonic() >= self._due:
-                self._examine("interval")
+                self._ask_round("interval")
             self._refresh_status()
         if self._lines:
-            self._examine("end")
+            self._ask_round("end")
 
-    def _measure_room(self) -> int:
-        """A question and its answer push text out of the window too, so set their share aside."""
+    def _measure_input_budget(self) -> int:
+        """The tokens of input that fit in the window beside the longest question and its answer."""
         nothing = self._options | {"max_tokens": 0}
         costs = [self._stream.ask(each, **nothing).usage.prompt_tokens for each in self._args.ask]
         reserved = max(costs) + _BLANK_LINE + int(self._args.max_tokens)
-        if self._stream.info.window < reserved + MIN_ROOM:
+        if self._stream.info.window < reserved + MIN_INPUT_BUDGET:
             raise StartupError(
                 f"A question and its answer take up to {reserved} of the window's "
                 f"{self._stream.info.window} tokens. Use a --window of at least "
-                f"{reserved + MIN_ROOM}, or a smaller --max-tokens."
+                f"{reserved + MIN_INPUT_BUDGET}, or a smaller --max-tokens."
             )
         return self._stream.info.window - reserved
 
     def _begin_round(self) -> None:
-        self._lines: tuple[int, int] | None = None  # the first and last that are unexamined
+        self._lines: tuple[int, int] | None = None  # the first and last unexamined line
         self._round_start = self._stream.position
         self._rebuilds = self._stream.rebuilds
-        self._most_tokens = 0  # unexamined
+        self._unexamined_tokens = 0  # an upper bound
         self._due = time.monotonic() + self._args.every
 
-    def _take(self, text: str, line: Line) -> None:
-        # No text has more tokens than bytes, so only near the limit must we wait for the count.
+    def _append(self, text: str, line: Line) -> None:
+        # Bytes are an upper bound on tokens, so the exact count is needed only near the budget.
         size = len(text.encode())
-        if self._most_tokens + size > self._room:
+        if self._unexamined_tokens + size > self._input_budget:
             self._stream.flush()
-            self._most_tokens = self._stream.position - self._round_start
+            self._unexamined_tokens = self._stream.position - self._round_start
             count_lost = self._stream.rebuilds != self._rebuilds
-            if count_lost or self._most_tokens + size > self._room:
-                self._examine("window")
+            if count_lost or self._unexamined_tokens + size > self._input_budget:
+                self._ask_round("window")
         self._stream.feed(text)
-        self._most_tokens += size
+        self._unexamined_tokens += size
         self._lines = (self._lines[0] if self._lines else line.number, line.number)
 
-    def _examine(self, reason: Reason) -> None:
+    def _ask_round(self, reason: Reason) -> None:
         assert self._lines is not None
         self._stream.flush()
         first, last = self._lines
@@ -172,12 +172,13 @@ class Watch:
                 generation = self._stream.start_ask(question, **self._options)
                 return self._terminal.follow(generation, echo=not self._args.json)
             except StreamError as error:
-                if error.code != "interrupted":  # by a restart, after which the stream is rebuilt
+                # A restart interrupts the answer. The client rebuilds the stream, so ask again.
+                if error.code != "interrupted":
                     raise
 
     def _note_lag(self, lag: float) -> None:
         self._lag = lag
-        # It has caught up at half the limit, so that a lag near the limit is reported once.
+        # Hysteresis: a lag that hovers around the limit is reported only once.
         limit = self._args.max_lag / 2 if self._behind else self._args.max_lag
         if not self._is_live or (lag > limit) == self._behind:
             return
@@ -193,7 +194,7 @@ class Watch:
 
     def _refresh_status(self) -> None:
         if time.monotonic() >= self._next_status:
-            self._next_status = time.monotonic() + TICK / 2
+            self._next_status = time.monotonic() + POLL_SECONDS / 2
             behind = f" | {self._lag:.0f} s behind" if self._behind else ""
             self._terminal.show_status(self._terminal.status(self._stream) + behind)
 
@@ -203,11 +204,11 @@ class Watch:
         self._terminal.write(json.dumps(record) + "\n")
 
 
-def _pieces(text: str, size: int) -> Iterator[str]:
-    """Cut text into pieces of at most `size` bytes, before a space where there is one."""
-    while len(piece := text.encode()[:size].decode(errors="ignore")) < len(text):
-        space = piece.rfind(" ")
-        end = space if space > 0 else len(piece)
+def _chunks(text: str, size: int) -> Iterator[str]:
+    """Cut text into chunks of at most `size` bytes, before a space where there is one."""
+    while len(chunk := text.encode()[:size].decode(errors="ignore")) < len(text):
+        space = chunk.rfind(" ")
+        end = space if space > 0 else len(chunk)
         yield text[:end]
         text = text[end:]
     yield text
