@@ -11,7 +11,7 @@ namespace ringserve {
 constexpr int kSpanKeys = 256;
 constexpr int kTileKeys = 64;  // in a scaled format, their probabilities share a scale
 constexpr int kQueryRows = 48;
-constexpr size_t kAttentionScratchBytes = 144 << 10;
+constexpr size_t kAttentionScratchBytes = 240 << 10;
 
 // A partial result is this header, then from kPartialHeader on the weighted sum of values.
 struct PartialHeader {
@@ -64,14 +64,15 @@ struct Attention {
   CacheView cache;
   int index, num_heads;
   float scale, soft_cap, norm_eps;
-  float key_scale, value_scale;  // only an FP8 cache heeds them
-  int64_t window;                // 0: none
-  const float *query_norm, *key_norm;
+  float key_scale, value_scale;                                   // only an FP8 cache heeds them
+  int64_t window;                                                 // 0: none
+  const float *query_norm, *key_norm, *value_norm, *sink_logits;  // each may be null
+  bool shares_kv;  // the layer has only queries, and stores nothing
   Rows qkv, output;
 
   const int64_t* slots;
   const float* rope;
-  int rotary_size;
+  int rotary_size;  // 0 in a layer without RoPE
 
   const QueryBlock* query_blocks;
   const Span* spans;

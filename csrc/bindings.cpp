@@ -152,8 +152,10 @@ void bind_executor(nb::module_& module) {
              return self.access()->add_vector(floats);
            })
       .def("add_matrix",
-           [](Self& self, int outputs, int inputs, bool gated, int bias, int scale_group) {
-             return self.access()->add_matrix(outputs, inputs, gated, bias, scale_group);
+           [](Self& self, std::string_view format, int outputs, int inputs, bool gated, int bias,
+              int up_bias, int scale_group) {
+             return self.access()->add_matrix(format, outputs, inputs, gated, bias, up_bias,
+                                              scale_group);
            })
       .def("fill_matrix",
            [](Self& self, int index, int first_output, bool up, std::string_view format,
@@ -165,10 +167,10 @@ void bind_executor(nb::module_& module) {
            })
       .def("weight_bytes", [](Self& self) { return self.access()->weight_bytes(); })
       .def("allocate_cache",
-           [](Self& self, std::string_view format, int blocks, int layers, int kv_heads,
-              int head_size, int block_size) {
-             self.access()->allocate_cache(format,
-                                           {blocks, layers, kv_heads, head_size, block_size});
+           [](Self& self, std::string_view format, int blocks, int block_size, nb::handle groups) {
+             Borrowed borrowed;
+             const auto specs = borrowed.view<const KvCacheSpec>(groups);
+             self.access()->allocate_cache(format, blocks, block_size, specs);
            })
       .def("set_plan",
            [](Self& self, nb::handle plan) {
@@ -181,11 +183,9 @@ void bind_executor(nb::module_& module) {
            [](Self& self, const std::vector<int64_t>& blocks) {
              self.access()->cache().zero_blocks(blocks);
            })
-      .def(
-          "copy_slots",
-          [](Self& self, const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) {
-            self.access()->cache().copy_slots(sources, targets);
-          })
+      .def("copy_slots",
+           [](Self& self, const std::vector<int64_t>& sources, const std::vector<int64_t>& targets,
+              int group) { self.access()->cache().copy_slots(sources, targets, group); })
       .def("read_blocks",
            [](Self& self, const std::vector<int64_t>& blocks) {
              const auto bytes = self.access()->cache().read_blocks(blocks);

@@ -10,6 +10,7 @@
 namespace ringserve {
 namespace {
 
+constexpr int kSlabBlocks = 16;
 // Attention loads whole vectors, and may run this far past the last part.
 constexpr size_t kOverread = 4 * kCacheLine;
 
@@ -32,84 +33,90 @@ void copy_strided(const std::byte* source, std::byte* target, int item_bytes, in
 
 }  // namespace
 
-Cache::Cache(const FormatKernels& format, const CacheShape& shape) : format_(format) {
-  require(shape.num_blocks >= 0 && shape.num_layers > 0 && shape.num_kv_heads > 0,
-          "the cache needs at least one layer and one head");
-  require(
-      shape.head_size > 0 && shape.head_size <= kMaxHeadSize && shape.head_size % format.pack == 0,
-      "the head size must be at most 256, even, and a multiple of 4 for an 8-bit cache");
-  require(shape.block_size >= kMinBlockSize && shape.block_size <= kSpanKeys &&
-              std::has_single_bit(unsigned(shape.block_size)),
+Cache::Cache(const FormatKernels& format, int num_blocks, int block_size,
+             std::span<const KvCacheSpec> groups)
+    : format_(format), num_blocks_(num_blocks) {
+  require(num_blocks >= 0 && !groups.empty(), "the cache needs at least one layer group");
+  require(block_size >= kMinBlockSize && block_size <= kSpanKeys &&
+              std::has_single_bit(unsigned(block_size)),
           "the block size must be a power of two from 8 to 256");
-  const size_t elements = size_t(shape.block_size) * shape.head_size * format.element_bytes;
-  view_ = {
-      .data = nullptr,
-      .num_blocks = shape.num_blocks,
-      .num_layers = shape.num_layers,
-      .num_kv_heads = shape.num_kv_heads,
-      .head_size = shape.head_size,
-      .block_size = shape.block_size,
-      .scales_offset = elements,
-      .part_bytes = elements + (format.scaled ? shape.block_size * sizeof(float) : 0),
-  };
-  if (double(view_.block_bytes()) * shape.num_blocks > 0x1p60) throw std::bad_alloc();
-  memory_ =
-      Memory(view_.block_bytes() * round_up<size_t>(shape.num_blocks, kSlabBlocks) + kOverread);
-  view_.data = memory_.data();
+  size_t block_bytes = 0;
+  int slab_blocks = kSlabBlocks;
+  for (const auto& [layers, kv_heads, head_size] : groups) {
+    require(layers >= 0 && kv_heads > 0, "a layer group needs at least one head");
+    require(head_size > 0 && head_size <= kMaxHeadSize && head_size % format.pack == 0,
+            "the head size must be at most 512, even, and a multiple of 4 for an 8-bit cache");
+    const size_t elements = size_t(block_size) * head_size * format.element_bytes;
+    const size_t part_bytes = elements + (format.scaled ? block_size * sizeof(float) : 0);
+    views_.push_back(
+        {nullptr, layers, kv_heads, head_size, block_size, 0, elements, part_bytes, 0});
+    block_bytes = std::max(block_bytes, 2 * part_bytes * layers * kv_heads);
+    if (head_size != groups[0].head_size) slab_blocks = 1;
+  }
+  if (double(block_bytes) * num_blocks > 0x1p60) throw std::bad_alloc();
+  memory_ = Memory(block_bytes * round_up<size_t>(num_blocks, slab_blocks) + kOverread);
+  for (CacheView& view : views_) {
+    view.data = memory_.data();
+    view.slab_blocks = slab_blocks;
+    view.block_bytes = block_bytes;
+  }
 }
 
+// Calls visit(address, bytes) for each contiguous run of the blocks, whichever group holds them.
 template <class Visit>
-void Cache::for_each_part(std::span<const int64_t> blocks, Visit visit) const {
-  require_below(blocks, view_.num_blocks, "a block id lies outside the pool");
+void Cache::for_each_run(std::span<const int64_t> blocks, Visit visit) const {
+  require_below(blocks, num_blocks_, "a block id lies outside the pool");
+  const CacheView& view = views_[0];
+  const size_t run = view.slab_blocks == 1 ? view.block_bytes : view.part_bytes;
   for (const int64_t block : blocks) {
-    for (int layer = 0; layer < view_.num_layers; ++layer) {
-      for (int head = 0; head < view_.num_kv_heads; ++head) {
-        const HeadBlock parts = view_.locate(int(block), layer, head);
-        visit(parts.keys);
-        visit(parts.values);
-      }
+    for (size_t done = 0; done < view.block_bytes; done += run) {
+      visit(view.data + view.block_offset(int(block)) + done * view.slab_blocks, run);
     }
   }
 }
 
 void Cache::zero_blocks(std::span<const int64_t> blocks) {
-  for_each_part(blocks, [&](std::byte* part) { std::memset(part, 0, view_.part_bytes); });
+  for_each_run(blocks, [](std::byte* run, size_t size) { std::memset(run, 0, size); });
 }
 
 std::vector<std::byte> Cache::read_blocks(std::span<const int64_t> blocks) const {
   std::vector<std::byte> bytes;
-  bytes.reserve(blocks.size() * view_.block_bytes());
-  for_each_part(blocks,
-                [&](std::byte* part) { bytes.insert(bytes.end(), part, part + view_.part_bytes); });
+  bytes.reserve(blocks.size() * views_[0].block_bytes);
+  for_each_run(blocks,
+               [&](std::byte* run, size_t size) { bytes.insert(bytes.end(), run, run + size); });
   return bytes;
 }
 
-void Cache::copy_token(HeadBlock source, int from, HeadBlock target, int to) const {
-  const int pack = format_.pack, element = format_.element_bytes, size = view_.head_size;
+void Cache::copy_token(const CacheView& view, HeadBlock source, int from, HeadBlock target,
+                       int to) const {
+  const int pack = format_.pack, element = format_.element_bytes, size = view.head_size;
   const int lane = pack * element;
   copy_strided(source.keys + from * lane, target.keys + to * lane, lane, size / pack,
-               view_.block_size * lane);
+               view.block_size * lane);
   const auto value_offset = [&](int index) {
     return index / pack * size * lane + index % pack * element;
   };
   copy_strided(source.values + value_offset(from), target.values + value_offset(to), element, size,
                lane);
   if (!format_.scaled) return;
-  const auto scale_offset = [&](int index) { return view_.scales_offset + index * sizeof(float); };
+  const auto scale_offset = [&](int index) { return view.scales_offset + index * sizeof(float); };
   std::memmove(target.keys + scale_offset(to), source.keys + scale_offset(from), sizeof(float));
   std::memmove(target.values + scale_offset(to), source.values + scale_offset(from), sizeof(float));
 }
 
-void Cache::copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets) {
+void Cache::copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets,
+                       int group) {
+  require(group >= 0 && size_t(group) < views_.size(), "a copy names no layer group");
+  const CacheView& view = views_[group];
   require(sources.size() == targets.size(), "a copy needs one target for each source");
-  const int size = view_.block_size;
-  require_below(sources, int64_t(view_.num_blocks) * size, "a slot lies outside the pool");
-  require_below(targets, int64_t(view_.num_blocks) * size, "a slot lies outside the pool");
-  for (int layer = 0; layer < view_.num_layers; ++layer) {
-    for (int head = 0; head < view_.num_kv_heads; ++head) {
+  const int size = view.block_size;
+  require_below(sources, int64_t(num_blocks_) * size, "a slot lies outside the pool");
+  require_below(targets, int64_t(num_blocks_) * size, "a slot lies outside the pool");
+  for (int layer = 0; layer < view.num_layers; ++layer) {
+    for (int head = 0; head < view.num_kv_heads; ++head) {
       for (size_t i = 0; i < sources.size(); ++i) {
-        copy_token(view_.locate(int(sources[i] / size), layer, head), int(sources[i] % size),
-                   view_.locate(int(targets[i] / size), layer, head), int(targets[i] % size));
+        copy_token(view, view.locate(int(sources[i] / size), layer, head), int(sources[i] % size),
+                   view.locate(int(targets[i] / size), layer, head), int(targets[i] % size));
       }
     }
   }

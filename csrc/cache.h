@@ -5,9 +5,10 @@
 //   values  [block_size / pack][head_size][pack]    so that a lane owns a dimension
 // In a scaled format, block_size float32 scales follow either.
 //
-// The pool is a row of slabs of kSlabBlocks blocks, each [layer][head][keys, values][block] of
-// parts. A head's consecutive blocks thus form one run for the memory system, while a pool that is
-// little used still touches few pages.
+// The pool is a row of slabs of 16 blocks, each [layer][head][keys, values][block] of parts. A
+// head's consecutive blocks are thus contiguous, which suits the hardware prefetcher, while a pool
+// that is little used still touches few pages. If layer groups differ in head size, their parts
+// could not share a slab, so each block is a slab of its own.
 #pragma once
 
 #include <span>
@@ -18,30 +19,28 @@ namespace ringserve {
 
 struct FormatKernels;
 
-constexpr int kSlabBlocks = 16;
-
 struct HeadBlock {
   std::byte *keys, *values;
 };
 
+// The pool as one layer group sees it.
 struct CacheView {
   std::byte* data;
-  int num_blocks, num_layers, num_kv_heads, head_size, block_size;
-  size_t scales_offset, part_bytes;
-
-  RINGSERVE_SHARED size_t block_bytes() const { return 2 * part_bytes * num_layers * num_kv_heads; }
+  int num_layers, num_kv_heads, head_size, block_size;
+  int slab_blocks;  // a power of two
+  size_t scales_offset, part_bytes, block_bytes;
 
   // A block's keys lie at head_start + block_offset.
   RINGSERVE_SHARED std::byte* head_start(int layer, int head) const {
-    return data + 2 * part_bytes * kSlabBlocks * (layer * num_kv_heads + head);
+    return data + 2 * part_bytes * slab_blocks * (layer * num_kv_heads + head);
   }
 
   RINGSERVE_SHARED size_t block_offset(int block) const {
-    return (block & -kSlabBlocks) * block_bytes() + (block % kSlabBlocks) * part_bytes;
+    return (block & -slab_blocks) * block_bytes + (block & (slab_blocks - 1)) * part_bytes;
   }
 
   // From a block's keys to its values.
-  RINGSERVE_SHARED size_t values_offset() const { return kSlabBlocks * part_bytes; }
+  RINGSERVE_SHARED size_t values_offset() const { return slab_blocks * part_bytes; }
 
   RINGSERVE_SHARED HeadBlock locate(int block, int layer, int head) const {
     std::byte* keys = head_start(layer, head) + block_offset(block);
@@ -49,28 +48,31 @@ struct CacheView {
   }
 };
 
-struct CacheShape {
-  int num_blocks, num_layers, num_kv_heads, head_size, block_size;
+struct KvCacheSpec {
+  int32_t num_layers, num_kv_heads, head_size;
 };
 
 class Cache {
  public:
-  Cache(const FormatKernels& format, const CacheShape& shape);
+  Cache(const FormatKernels& format, int num_blocks, int block_size,
+        std::span<const KvCacheSpec> groups);
 
   const FormatKernels& format() const { return format_; }
-  const CacheView& view() const { return view_; }
+  const std::vector<CacheView>& views() const { return views_; }  // one for each layer group
 
   void zero_blocks(std::span<const int64_t> blocks);
-  void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets);
+  void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, int group);
   std::vector<std::byte> read_blocks(std::span<const int64_t> blocks) const;
 
  private:
   template <class Visit>
-  void for_each_part(std::span<const int64_t> blocks, Visit visit) const;
-  void copy_token(HeadBlock source, int from, HeadBlock target, int to) const;
+  void for_each_run(std::span<const int64_t> blocks, Visit visit) const;
+  void copy_token(const CacheView& view, HeadBlock source, int from, HeadBlock target,
+                  int to) const;
 
   const FormatKernels& format_;
-  CacheView view_;
+  int num_blocks_;
+  std::vector<CacheView> views_;
   Memory memory_;
 };
 

@@ -15,7 +15,7 @@ constexpr int kFetchDistance = 8192;  // how far ahead of its reader a stream is
 constexpr int kGroupSize = 32;        // inputs that share a scale in int8
 constexpr int kScaleAlignment = 16;   // in FP8, the inputs that share one are a multiple of this
 constexpr int kRowAlignment = 64;     // rows of floats are padded to a multiple of this many
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 constexpr int kMinBlockSize = 8;
 
 template <class T>
@@ -25,6 +25,11 @@ RINGSERVE_SHARED constexpr T round_up(T value, int multiple) {
 
 RINGSERVE_SHARED constexpr int divide_up(int value, int divisor) {
   return (value + divisor - 1) / divisor;
+}
+
+// In floats.
+RINGSERVE_SHARED constexpr size_t row_stride(int64_t width) {
+  return round_up(width, kRowAlignment);
 }
 
 // Into the first-level cache: on Zen 5, a stream that is fetched only to the second is 10% slower.

@@ -17,6 +17,7 @@ add_library(ringserve_core STATIC
   ${csrc}/cache.cpp
   ${csrc}/dispatch.cpp
   ${csrc}/executor.cpp
+  ${csrc}/experts.cpp
   ${csrc}/floors.cpp
   ${csrc}/memory.cpp
   ${csrc}/placement.cpp

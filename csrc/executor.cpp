@@ -7,10 +7,7 @@ namespace ringserve {
 namespace {
 
 constexpr int kStoredRowsPerTask = 4;
-// A product's tasks share packed rows of about this size, which stay in the second-level cache.
-constexpr size_t kPackedBytesPerTask = 384 << 10;
-
-size_t row_stride(int64_t width) { return round_up(width, kRowAlignment); }
+constexpr int kRowsPerTask = 12;  // unless they are packed
 
 }  // namespace
 
@@ -31,14 +28,28 @@ int Executor::add_vector(std::span<const float> values) {
   return int(vectors_.size()) - 1;
 }
 
-int Executor::add_matrix(int outputs, int inputs, bool gated, int bias, int scale_group) {
+const FormatKernels& Executor::named_format(std::string_view name) const {
+  return find_format(kernels_, name == "fp8" ? format_.fp8 : name);
+}
+
+int Executor::add_matrix(std::string_view format, int outputs, int inputs, bool gated, int bias,
+                         int up_bias, int scale_group) {
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
-  Matrix matrix{&format_, {}, 0, vector(bias), outputs, inputs, gated, nullptr, 0};
-  if (scale_group > 0) {
+  require((up_bias >= 0) == (gated && bias >= 0), "a gated matrix has both biases or neither");
+  Matrix matrix{&named_format(format),
+                {},
+                0,
+                vector(bias),
+                vector(up_bias),
+                outputs,
+                inputs,
+                gated,
+                nullptr,
+                0};
+  if (format == "fp8") {
     require(!format_.scaled, "FP8 weights cannot be mixed with int8");
-    require(scale_group >= inputs || scale_group % kScaleAlignment == 0,
+    require(scale_group >= inputs || (scale_group > 0 && scale_group % kScaleAlignment == 0),
             "a block of FP8 weights must be a multiple of 16 inputs wide");
-    matrix.format = &find_format(kernels_, format_.fp8);
     matrix.scale_group = round_up(std::min(scale_group, inputs), kScaleAlignment);
     const size_t rows = size_t(round_up(outputs, kGroupSize)) * (gated ? 2 : 1);
     matrix.scales = static_cast<float*>(
@@ -78,12 +89,14 @@ void Executor::fill_matrix(int index, int first_output, bool up, std::string_vie
   });
 }
 
-void Executor::allocate_cache(std::string_view format, const CacheShape& shape) {
+void Executor::allocate_cache(std::string_view format, int num_blocks, int block_size,
+                              std::span<const KvCacheSpec> groups) {
   plan_.clear();  // it was checked against the old cache
-  cache_.emplace(find_format(kernels_, format == "fp8" ? format_.fp8 : format), shape);
-  limits_.num_blocks = shape.num_blocks;
-  limits_.block_size = shape.block_size;
-  limits_.head_size = shape.head_size;
+  cache_.emplace(named_format(format), num_blocks, block_size, groups);
+  limits_.num_blocks = num_blocks;
+  limits_.block_size = block_size;
+  limits_.head_sizes.clear();
+  for (const KvCacheSpec& group : groups) limits_.head_sizes.push_back(group.head_size);
 }
 
 Cache& Executor::cache() {
@@ -103,10 +116,15 @@ void Executor::set_plan(std::span<const Operation> plan) {
   for (const Operation& op : plan) {
     const int rows = op.selected ? limits_.max_logits_requests : limits_.max_tokens;
     reserve(op.output, rows * row_stride(op.output_width) * sizeof(float));
-    reserve(op.packed, format_.packed_bytes(rows, int(op.output_width)));
+    if (op.packed >= 0) {
+      const Matrix& reader = matrices_.at(op.packed_for);
+      reserve(op.packed, reader.format->packed_bytes(rows, reader.inputs));
+    }
     thread_scratch_bytes_ =
-        std::max(thread_scratch_bytes_, 2 * row_stride(op.output_width) * sizeof(float));
-    if (op.kind == Kind::kEmbed) {
+        std::max(thread_scratch_bytes_, 3 * row_stride(op.output_width) * sizeof(float));
+    if (op.kind == Kind::kExperts) {
+      expert_runner_.reserve(expert_matrices(op), int(op.router.top_k), rows);
+    } else if (op.kind == Kind::kEmbed) {
       require(!matrices_.at(op.weight).scales, "an embedding cannot be FP8");
       const int table_rows = matrices_.at(op.weight).outputs;
       limits_.embedding_rows =
@@ -114,9 +132,10 @@ void Executor::set_plan(std::span<const Operation> plan) {
     } else if (op.kind == Kind::kSample) {
       limits_.vocab_size = int(op.input_width);
     } else if (op.kind == Kind::kRopeStore || op.kind == Kind::kAttention) {
-      require(op.group >= 0 && op.layer >= 0 && op.layer < cache().view().num_layers,
+      const int64_t group = op.attention.group, layer = op.attention.layer;
+      require(layer >= 0 && layer < cache().views().at(group).num_layers,
               "a layer lies outside the cache");
-      limits_.num_groups = std::max(limits_.num_groups, int(op.group) + 1);
+      limits_.num_groups = std::max(limits_.num_groups, int(group) + 1);
     }
   }
   schedules_.resize(limits_.num_groups);
@@ -124,6 +143,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
   for (int i = int(plan.size()) - 1; i > 0; --i) {
     next_weights_[i - 1] = next_weights_[i];
     if (plan[i].kind == Kind::kLinear) next_weights_[i - 1] = matrices_.at(plan[i].weight).streams;
+    if (plan[i].kind == Kind::kExperts) next_weights_[i - 1] = {};  // they are not chosen yet
   }
   plan_.assign(plan.begin(), plan.end());
 }
@@ -143,6 +163,21 @@ void Executor::run(const Step& step, const LinkCallback& exchange) {
         break;
       case Kind::kAddNorm:
         add_norm(op, rows);
+        break;
+      case Kind::kAdd:
+        add(op, rows);
+        break;
+      case Kind::kGate:
+        gate(op, rows);
+        break;
+      case Kind::kPack:
+        pack(op, rows);
+        break;
+      case Kind::kRoute:
+        route(op, rows);
+        break;
+      case Kind::kExperts:
+        experts(op, rows);
         break;
       case Kind::kLinear:
         linear(op, rows);
@@ -187,8 +222,11 @@ Rows Executor::floats(int64_t buffer, int rows, int64_t width) {
   return {buffers_.at(buffer).use<float>(rows * row_stride(width)), row_stride(width)};
 }
 
-void* Executor::packed(int64_t buffer, int rows, int64_t width) {
-  return buffer < 0 ? nullptr : buffers_.at(buffer).use(format_.packed_bytes(rows, int(width)));
+// The rows in the form that the matrix `reader` multiplies.
+void* Executor::packed(int64_t buffer, int rows, int64_t reader) {
+  if (buffer < 0) return nullptr;
+  const Matrix& matrix = matrices_.at(reader);
+  return buffers_.at(buffer).use(matrix.format->packed_bytes(rows, matrix.inputs));
 }
 
 std::byte* Executor::thread_scratch(int thread) const {
@@ -208,28 +246,31 @@ void Executor::for_each_row(int rows, int rows_per_task, const Body& body) {
 template <class Compute>
 void Executor::produce_rows(const Operation& op, int rows, const Compute& compute) {
   const Rows output = floats(op.output, rows, op.output_width);
-  void* packed_output = packed(op.packed, rows, op.output_width);
-  for_each_row(rows, format_.tile_rows, [&](int row, int thread) {
+  void* packed_output = packed(op.packed, rows, op.packed_for);
+  const FormatKernels* format = packed_output ? matrices_[op.packed_for].format : nullptr;
+  for_each_row(rows, format ? format->tile_rows : kRowsPerTask, [&](int row, int thread) {
     float* target =
         output.data ? output.row(row) : reinterpret_cast<float*>(thread_scratch(thread));
     compute(row, target);
-    if (packed_output) format_.pack_row(target, int(op.output_width), packed_output, row);
+    if (format) format->pack_row(target, int(op.output_width), packed_output, row);
   });
 }
 
 void Executor::embed(const Operation& op, const Step& step, int rows) {
   const Matrix& table = matrices_.at(op.weight);
   produce_rows(op, rows, [&](int row, float* target) {
-    format_.embed(table, step.token(row), float(op.scale), target);
+    table.format->embed(table, step.token(row), float(op.scale), target);
   });
 }
 
 void Executor::add_norm(const Operation& op, int rows) {
   const int width = int(op.input_width);
-  const Rows input = floats(op.input, rows, width), residual = floats(op.residual, rows, width);
+  const Rows input = floats(op.input, rows, width), residual = floats(op.operand, rows, width);
   const float* weight = vector(op.weight);
   produce_rows(op, rows, [&](int row, float* target) {
-    if (residual.data) kernels_.add_row(input.row(row), width, residual.row(row));
+    if (residual.data) {
+      kernels_.add_rows(residual.row(row), input.row(row), 1, width, residual.row(row));
+    }
     kernels_.rms_norm((residual.data ? residual : input).row(row), weight, width, float(op.eps),
                       target);
   });
@@ -243,43 +284,106 @@ void Executor::select_rows(const Operation& op, const Step& step, int rows) {
   });
 }
 
+void Executor::add(const Operation& op, int rows) {
+  const int width = int(op.input_width);
+  const Rows x = floats(op.input, rows, width), y = floats(op.operand, rows, width);
+  produce_rows(op, rows, [&](int row, float* target) {
+    kernels_.add_rows(x.row(row), y.row(row), float(op.scale), width, target);
+  });
+}
+
+void Executor::gate(const Operation& op, int rows) {
+  const int width = int(op.input_width);
+  const Rows x = floats(op.input, rows, width), y = floats(op.operand, rows, width);
+  produce_rows(op, rows, [&](int row, float* target) {
+    kernels_.gate_rows(x.row(row), y.row(row), op.gating, width, target);
+  });
+}
+
+// Packs the floats that are already in the operation's output, if a matmul reads them.
+void Executor::pack(const Operation& op, int rows) {
+  if (op.packed >= 0) produce_rows(op, rows, [](int, float*) {});
+}
+
 void Executor::linear(const Operation& op, int rows) {
   const Matmul matmul{
       .matrix = matrices_.at(op.weight),
-      .activation = op.activation,
-      .input = packed(op.input, rows, op.input_width),
+      .gating = op.gating,
+      .input = packed(op.input, rows, op.weight),
       .output = floats(op.output, rows, op.output_width),
-      .packed = packed(op.packed, rows, op.output_width),
+      .packed = packed(op.packed, rows, op.packed_for),
   };
-  const int bands = int(format_.packed_bytes(rows, int(op.input_width)) / kPackedBytesPerTask) + 1;
-  const int band_rows = round_up(divide_up(rows, bands), format_.tile_rows);
+  const int height = band_rows(matmul.matrix, rows);
   const int groups = divide_up(matmul.matrix.outputs, kGroupSize);
-  pool_.for_each(divide_up(rows, band_rows) * groups, [&](int task, int) {
-    const int first_row = task / groups * band_rows;
-    matmul.matrix.format->multiply(matmul, first_row, std::min(rows, first_row + band_rows),
+  pool_.for_each(divide_up(rows, height) * groups, [&](int task, int) {
+    const int first_row = task / groups * height;
+    matmul.matrix.format->multiply(matmul, first_row, std::min(rows, first_row + height),
                                    task % groups);
   });
 }
 
+void Executor::route(const Operation& op, int rows) {
+  const Router router{
+      .num_experts = int(op.router.num_experts),
+      .top_k = int(op.router.top_k),
+      .num_groups = int(op.router.num_groups),
+      .top_groups = int(op.router.top_groups),
+      .sigmoid = op.router.sigmoid != 0,
+      .renormalize = op.router.renormalize != 0,
+      .selection_bias = vector(op.router.selection_bias),
+      .expert_scales = vector(op.router.expert_scales),
+  };
+  const Rows logits = floats(op.input, rows, op.input_width);
+  const Rows choices = floats(op.output, rows, op.output_width);
+  for_each_row(choices.data ? rows : 0, kRowsPerTask, [&](int row, int thread) {
+    kernels_.route(router, logits.row(row), reinterpret_cast<float*>(thread_scratch(thread)),
+                   choices_of(choices, row));
+  });
+}
+
+std::span<const Matrix> Executor::expert_matrices(const Operation& op) const {
+  const size_t count = 2 * op.router.num_experts;
+  require(op.weight >= 0 && op.weight + count <= matrices_.size(), "an expert is missing");
+  return std::span(matrices_).subspan(op.weight, count);
+}
+
+void Executor::experts(const Operation& op, int rows) {
+  const MoeLayer layer{
+      .matrices = expert_matrices(op),
+      .gating = op.gating,
+      .top_k = int(op.router.top_k),
+      .num_tokens = rows,
+      .input = packed(op.input, rows, op.weight),
+      .choices = floats(op.operand, rows, 2 * op.router.top_k),
+  };
+  expert_runner_.run(layer, pool_, next_weights_[&op - plan_.data()]);
+  produce_rows(op, rows, [&](int row, float* target) {
+    expert_runner_.combine(layer, kernels_, row, target);
+  });
+}
+
 Attention Executor::describe_attention(const Operation& op, const Step& step, int rows) {
-  const GroupBatch& group = step.groups[op.group];
+  const GroupBatch& group = step.groups[op.attention.group];
   Attention layer{};
-  layer.cache = cache_->view();
-  layer.index = int(op.layer);
-  layer.num_heads = int(op.num_heads);
+  layer.cache = cache_->views()[op.attention.group];
+  layer.index = int(op.attention.layer);
+  layer.num_heads = int(op.attention.num_heads);
   layer.scale = float(op.scale);
   layer.soft_cap = float(op.soft_cap);
   layer.norm_eps = float(op.eps);
-  layer.key_scale = float(op.key_scale);
-  layer.value_scale = float(op.value_scale);
-  layer.window = op.window;
-  layer.query_norm = vector(op.query_norm);
-  layer.key_norm = vector(op.key_norm);
+  layer.key_scale = float(op.attention.key_scale);
+  layer.value_scale = float(op.attention.value_scale);
+  layer.window = op.attention.window;
+  layer.query_norm = vector(op.attention.query_norm);
+  layer.key_norm = vector(op.attention.key_norm);
+  layer.value_norm = vector(op.attention.value_norm);
+  layer.sink_logits = vector(op.attention.sink_logits);
+  layer.shares_kv = op.attention.shares_kv;
   layer.qkv = floats(op.input, rows, op.input_width);
   layer.output = floats(op.output, rows, op.output_width);
   layer.slots = group.slots.data();
   layer.rope = group.rope.data();
-  layer.rotary_size = int(group.rotary_size);
+  layer.rotary_size = op.attention.uses_rope ? int(group.rotary_size) : 0;
   return layer;
 }
 
@@ -291,9 +395,9 @@ void Executor::rope_store(const Operation& op, const Step& step, int rows) {
 
 void Executor::attention(const Operation& op, const Step& step, int rows) {
   Attention layer = describe_attention(op, step, rows);
-  AttentionSchedule& schedule = schedules_[op.group];
-  const bool probes = op.group == 0 && !step.attention.empty();
-  schedule.assign(layer, step.groups[op.group], probes ? step.attention.data() : nullptr);
+  AttentionSchedule& schedule = schedules_[op.attention.group];
+  const bool probes = op.attention.group == 0 && !step.attention.empty();
+  schedule.assign(layer, step.groups[op.attention.group], probes ? step.attention.data() : nullptr);
 
   pool_.for_each(layer.num_tasks, [&](int task, int thread, int previous) {
     cache_->format().attend(layer, task, previous, thread_scratch(thread));
@@ -303,10 +407,9 @@ void Executor::attention(const Operation& op, const Step& step, int rows) {
     kernels_.merge_spans(layer, layer.query_blocks[schedule.split_blocks()[task / kv_heads]],
                          task % kv_heads);
   });
-  pool_.for_each(int(schedule.probes().size()), [&](int probe, int) {
-    kernels_.add_probe_mass(schedule.probes()[probe], layer.num_heads);
-  });
-  if (op.packed >= 0) produce_rows(op, rows, [](int, float*) {});
+  pool_.for_each(int(schedule.probes().size()),
+                 [&](int probe, int) { kernels_.add_probe_mass(layer, schedule.probes()[probe]); });
+  pack(op, rows);
 }
 
 void Executor::sample(const Operation& op, const Step& step, int rows) {
@@ -329,11 +432,12 @@ void Executor::sample(const Operation& op, const Step& step, int rows) {
 void Executor::call_link(const Operation& op, const LinkCallback& exchange, int rows) {
   exchange(int(op.weight), rows, floats(op.input, rows, op.input_width),
            floats(op.output, rows, op.output_width));
-  if (op.packed >= 0) produce_rows(op, rows, [](int, float*) {});
+  pack(op, rows);
 }
 
 std::vector<Scratch*> Executor::all_scratch() {
-  std::vector<Scratch*> all{&thread_scratch_};
+  std::vector<Scratch*> all = expert_runner_.scratch();
+  all.push_back(&thread_scratch_);
   for (Scratch& buffer : buffers_) all.push_back(&buffer);
   for (AttentionSchedule& schedule : schedules_) {
     for (Scratch* scratch : schedule.scratch()) all.push_back(scratch);

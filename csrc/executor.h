@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "experts.h"
 #include "plan.h"
 #include "thread_pool.h"
 
@@ -26,16 +27,18 @@ class Executor {
   Executor(std::string_view kernel_set, std::string_view format, int threads, int max_tokens,
            int max_logits_requests);
 
-  // Both return the weight's index. A matrix starts as zeros; `bias` is a vector's index or -1.
-  // With a `scale_group` above 0 it holds FP8 codes, of which that many in a row share a scale.
+  // Both return the weight's index. A matrix starts as zeros; a bias is a vector's index or -1.
+  // In the format "fp8", `scale_group` codes in a row share a scale.
   int add_vector(std::span<const float> values);
-  int add_matrix(int outputs, int inputs, bool gated, int bias, int scale_group);
+  int add_matrix(std::string_view format, int outputs, int inputs, bool gated, int bias,
+                 int up_bias, int scale_group);
   // Converts whole rows of a checkpoint's matrix. `up` fills the second half of a gated one.
   void fill_matrix(int index, int first_output, bool up, std::string_view source_format,
                    std::span<const std::byte> source, std::span<const float> scales);
   size_t weight_bytes() const { return weights_.allocated_bytes(); }
 
-  void allocate_cache(std::string_view format, const CacheShape& shape);
+  void allocate_cache(std::string_view format, int num_blocks, int block_size,
+                      std::span<const KvCacheSpec> groups);
   Cache& cache();
 
   void set_plan(std::span<const Operation> plan);
@@ -55,7 +58,12 @@ class Executor {
  private:
   void embed(const Operation& op, const Step& step, int rows);
   void add_norm(const Operation& op, int rows);
+  void add(const Operation& op, int rows);
+  void gate(const Operation& op, int rows);
+  void pack(const Operation& op, int rows);
   void linear(const Operation& op, int rows);
+  void route(const Operation& op, int rows);
+  void experts(const Operation& op, int rows);
   void rope_store(const Operation& op, const Step& step, int rows);
   void attention(const Operation& op, const Step& step, int rows);
   void select_rows(const Operation& op, const Step& step, int rows);
@@ -68,13 +76,16 @@ class Executor {
   void produce_rows(const Operation& op, int rows, const Compute& compute);
   Attention describe_attention(const Operation& op, const Step& step, int rows);
   Rows floats(int64_t buffer, int rows, int64_t width);
-  void* packed(int64_t buffer, int rows, int64_t width);
+  void* packed(int64_t buffer, int rows, int64_t reader);
+  std::span<const Matrix> expert_matrices(const Operation& op) const;
+  // "fp8" has a variant for each precision of activations.
+  const FormatKernels& named_format(std::string_view name) const;
   const float* vector(int64_t index) const { return index < 0 ? nullptr : vectors_.at(index); }
   std::byte* thread_scratch(int thread) const;
   std::vector<Scratch*> all_scratch();
 
   const KernelSet& kernels_;
-  const FormatKernels& format_;
+  const FormatKernels& format_;  // the model's own; each matrix may have another
   ThreadPool pool_;
   StepLimits limits_{};
 
@@ -87,6 +98,7 @@ class Executor {
   std::vector<Streams> next_weights_;  // after each operation
   std::vector<Scratch> buffers_;
   std::vector<AttentionSchedule> schedules_;  // one for each layer group
+  ExpertRunner expert_runner_;
   Scratch thread_scratch_;
   size_t thread_scratch_bytes_ = 0;  // for each thread
 };

@@ -17,7 +17,7 @@ struct Matrix {
   const FormatKernels* format;
   Streams streams;  // in the layout of kernels/weights.h
   size_t bytes;
-  const float* bias;  // or null
+  const float *bias, *up_bias;  // or null; the second only if gated
   int outputs, inputs;
   bool gated;  // each output has a gate's row and an up projection's
   // Only in FP8: one for each row and each `scale_group` inputs.
@@ -33,16 +33,38 @@ struct WeightRow {
   const float* scales;  // only with codes
 };
 
-enum class Activation : int64_t { kSilu, kGeluTanh };
+enum class Activation : int64_t { kSilu, kGeluTanh, kClampedSwiglu };
+
+// How a gate's value and its up projection's are combined.
+struct Gating {
+  Activation activation;
+  float alpha, limit;  // only for kClampedSwiglu
+};
 
 struct Matmul {
-  Matrix matrix;
-  Activation activation;
+  const Matrix& matrix;
+  Gating gating;
   void* input;  // packed rows
   // Either may be null: the result as floats, and packed for the next product.
   Rows output;
   void* packed;
 };
+
+struct Router {
+  int num_experts, top_k, num_groups, top_groups;
+  bool sigmoid, renormalize;
+  const float* selection_bias;  // or null
+  const float* expert_scales;
+};
+
+struct Choice {
+  int32_t expert;
+  float weight;
+};
+
+RINGSERVE_SHARED Choice* choices_of(Rows rows, int token) {
+  return reinterpret_cast<Choice*>(rows.row(token));
+}
 
 struct SamplingTables {
   const uint32_t* allowed;
@@ -78,6 +100,7 @@ struct FormatKernels {
   void (*store_weights)(const Matrix& matrix, const WeightRow& row);
   void (*embed)(const Matrix& matrix, int token, float scale, float* target);
   void (*pack_row)(const float* source, int width, void* packed, int row);
+  void (*copy_packed_row)(void* source, int source_row, int width, void* target, int target_row);
   // Computes kGroupSize outputs of some rows. `first_row` is a multiple of tile_rows.
   void (*multiply)(const Matmul& matmul, int first_row, int end_row, int output_group);
   void (*rope_store)(const Attention& layer, int token);
@@ -89,14 +112,27 @@ struct FormatKernels {
 struct KernelSet {
   std::span<const FormatKernels> formats;
 
-  void (*add_row)(const float* source, int width, float* target);
+  // target = (x + y) * scale. It may be x or y.
+  void (*add_rows)(const float* x, const float* y, float scale, int width, float* target);
+  void (*add_weighted_row)(const float* source, float weight, int width, float* target);
+  void (*gate_rows)(const float* x, const float* y, Gating gating, int width, float* target);
+  // `scratch` holds three rows of logits.
+  void (*route)(const Router& router, const float* logits, float* scratch, Choice* choices);
   void (*rms_norm)(const float* source, const float* weight, int width, float eps, float* target);
   void (*merge_spans)(const Attention& layer, const QueryBlock& block, int kv_head);
-  void (*add_probe_mass)(const Probe& probe, int num_heads);
+  void (*add_probe_mass)(const Attention& layer, const Probe& probe);
   // `scratch` holds two rows of logits.
   void (*sample)(const Sampling& sampling, int request, float* scratch);
   uint32_t (*read_memory)(const std::byte* data, size_t bytes, int streams, int lookahead);
 };
+
+// A matmul's rows are cut into equal bands, whose packed inputs stay in the L2 cache while a thread
+// works through the outputs.
+inline int band_rows(const Matrix& matrix, int rows) {
+  constexpr size_t kBandBytes = 384 << 10;
+  const int bands = int(matrix.format->packed_bytes(rows, matrix.inputs) / kBandBytes) + 1;
+  return round_up(divide_up(rows, bands), matrix.format->tile_rows);
+}
 
 // The sets of this build that this CPU can run, fastest first.
 std::vector<std::string> supported_kernel_sets();

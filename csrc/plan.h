@@ -13,7 +13,25 @@ enum class Kind : int64_t {
   kAttention,
   kSelectRows,
   kSample,
-  kExchange  // its `weight` is the index of a link
+  kExchange,  // its `weight` is the index of a link
+  kAdd,
+  kGate,
+  kPack,  // only packs its `output`, for a matrix whose format the producer did not serve
+  kRoute,
+  kExperts  // its `weight` is the first of two matrices for each expert
+};
+
+// ringserve.backends.protocol.AttentionLayer says what these mean.
+struct AttentionParameters {
+  int64_t group, layer, num_heads, window, uses_rope, shares_kv;
+  int64_t query_norm, key_norm, value_norm, sink_logits;
+  double key_scale, value_scale;
+};
+
+// And ringserve.backends.protocol.Router these.
+struct RouterParameters {
+  int64_t num_experts, top_k, sigmoid, renormalize, num_groups, top_groups;
+  int64_t selection_bias, expert_scales;
 };
 
 // Buffers and weights are named by index, and -1 means none.
@@ -21,14 +39,16 @@ struct Operation {
   Kind kind;
   int64_t selected;  // whether it has a row for each logits request, not for each token
   int64_t input_width, output_width;
-  int64_t input;     // packed rows for kLinear, floats otherwise
-  int64_t residual;  // gains the input, in place
+  int64_t input;    // packed rows for kLinear and kExperts, floats otherwise
+  int64_t operand;  // a second input; kAddNorm adds the first to it, in place
   // The result as floats and as packed rows, as its readers need it.
   int64_t output, packed;
-  int64_t weight, query_norm, key_norm;
-  Activation activation;
-  int64_t group, layer, num_heads, window;
-  double scale, eps, soft_cap, key_scale, value_scale;
+  int64_t packed_for;  // the matrix whose format the packed rows take
+  int64_t weight;
+  double scale, eps, soft_cap;
+  Gating gating;
+  AttentionParameters attention;
+  RouterParameters router;
 };
 
 }  // namespace ringserve

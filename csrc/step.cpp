@@ -45,13 +45,13 @@ void validate_segment(const GroupBatch& group, const Chunk& chunk, const Segment
   }
 }
 
-void validate_group(const GroupBatch& group, size_t num_tokens, const StepLimits& limits) {
+void validate_group(const GroupBatch& group, size_t num_tokens, int head_size,
+                    const StepLimits& limits) {
   require(group.slots.size() == num_tokens, "a step needs one slot for each token");
   require(all_below(group.slots, int64_t(limits.num_blocks) * limits.block_size),
           "a slot lies outside the pool");
-  require(
-      group.rotary_size >= 0 && group.rotary_size <= limits.head_size && group.rotary_size % 2 == 0,
-      "the rotary size must be even and at most the head size");
+  require(group.rotary_size >= 0 && group.rotary_size <= head_size && group.rotary_size % 2 == 0,
+          "the rotary size must be even and at most the head size");
   const size_t rope_rows = group.rotary_size ? group.rope.size() / group.rotary_size : kMaxPosition;
   require(rope_rows >= num_tokens, "the RoPE table needs a row for each token");
   int64_t next_row = 0;
@@ -129,7 +129,7 @@ void validate(const Step& step, const StepLimits& limits) {
   }
   require(step.groups.size() >= size_t(limits.num_groups), "a step lacks a layer group");
   for (int g = 0; g < limits.num_groups; ++g) {
-    validate_group(step.groups[g], step.token_ids.size(), limits);
+    validate_group(step.groups[g], step.token_ids.size(), limits.head_sizes[g], limits);
   }
   if (limits.num_groups > 0) validate_probes(step);
   validate_logits_requests(step, limits);

@@ -66,7 +66,8 @@ struct Step {
 struct StepLimits {
   int max_tokens, max_logits_requests;
   int embedding_rows, vocab_size;  // 0 in a plan that does not embed, or does not sample
-  int num_groups, num_blocks, block_size, head_size;
+  int num_groups, num_blocks, block_size;
+  std::vector<int> head_sizes;  // for each layer group
 };
 
 // Throws std::invalid_argument unless every index in the step stays inside its array.

@@ -7,6 +7,7 @@
 #include "kernels/attention.h"
 #include "kernels/floors.h"
 #include "kernels/matmul.h"
+#include "kernels/routing.h"
 #include "kernels/rows.h"
 #include "kernels/sample.h"
 
@@ -28,6 +29,7 @@ constexpr FormatKernels format_kernels() {
       .store_weights = store_weights<F>,
       .embed = embed<F>,
       .pack_row = pack_row<F>,
+      .copy_packed_row = copy_packed_row<F>,
       .multiply = multiply<F>,
       .rope_store = rope_store<F>,
       .attend = attend<F>,
@@ -49,7 +51,10 @@ struct FormatTable<FormatList<Formats...>> {
 
 extern constinit const KernelSet kKernels{
     .formats = FormatTable<AllFormats>::kEntries,
-    .add_row = add_row,
+    .add_rows = add_rows,
+    .add_weighted_row = add_weighted_row,
+    .gate_rows = gate_rows,
+    .route = route,
     .rms_norm = rms_norm,
     .merge_spans = merge_spans,
     .add_probe_mass = add_probe_mass,

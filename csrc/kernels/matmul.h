@@ -1,6 +1,7 @@
 // Matrix products. One layout and one order of summation serve any number of rows.
 #pragma once
 
+#include "kernels/rows.h"
 #include "kernels/weights.h"
 
 namespace ringserve::RINGSERVE_ISA {
@@ -70,6 +71,13 @@ void pack_row(const float* source, int width, void* packed, int row) {
   float padded[kGroupSize] = {};
   std::memcpy(padded, source + whole * kGroupSize, width % kGroupSize * sizeof(float));
   pack_groups<F>(padded, 1, groups + whole * F::kRows, 0);
+}
+
+template <class F>
+void copy_packed_row(void* source, int source_row, int width, void* target, int target_row) {
+  const InputGroup<F>* from = packed_row<F>(source, source_row, width);
+  InputGroup<F>* to = packed_row<F>(target, target_row, width);
+  for (int g = 0; g < count_groups(width); ++g) to[g * F::kRows] = from[g * F::kRows];
 }
 
 // Weights to fetch while a tile is multiplied. `address` lies in the first stream, and moves on by
@@ -221,12 +229,6 @@ Lookahead look_ahead(const Matrix& matrix, int tile, int pass, int passes) {
           min(stride, kCacheLine - first)};
 }
 
-inline Floats activate(Floats x, Activation activation) {
-  if (activation == Activation::kSilu) return times_sigmoid(x, x);
-  constexpr float kTwiceRootOfTwoOverPi = 1.59576912161f;
-  return times_sigmoid(x, fma(x * x * 0.044715f, x, x) * kTwiceRootOfTwoOverPi);
-}
-
 template <class F>
 void multiply(const Matmul& matmul, int first_row, int end_row, int output_group) {
   const Matrix& matrix = matmul.matrix;
@@ -246,8 +248,11 @@ void multiply(const Matmul& matmul, int first_row, int end_row, int output_group
           rows, [&]<int Rows>() { multiply_tile<F, Rows>(matrix, tile, inputs, ahead, results); });
       for (int r = 0; r < rows; ++r) {
         if (matrix.gated) {
-          store(outputs[r] + t * kLanes,
-                activate(results[r][0], matmul.activation) * results[r][1]);
+          if (matrix.bias) {
+            results[r][0] += load(matrix.bias + first_output + t * kLanes);
+            results[r][1] += load(matrix.up_bias + first_output + t * kLanes);
+          }
+          store(outputs[r] + t * kLanes, gate(results[r][0], results[r][1], matmul.gating));
           continue;
         }
         for (int v = 0; v < 2; ++v) {

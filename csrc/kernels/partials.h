@@ -37,15 +37,21 @@ inline void merge_partial(const float* source, int head_size, float* target) {
   }
 }
 
+// What a head's sink logit adds to a sum of 2^(score - peak).
+inline float sink_weight(const Attention& layer, int head, float peak) {
+  if (!layer.sink_logits) return 0;
+  return exp2(splat(min(layer.sink_logits[head] * kLog2E - peak, 126.0f)))[0];
+}
+
 inline void write_output(const Attention& layer, const QueryBlock& block, int kv_head, int row,
                          const float* partial) {
   const int size = layer.cache.head_size;
   const QueryRow query(layer, block, kv_head, row);
   float* target = layer.output.row(int(block.chunk->first_row) + query.token) + query.head * size;
-  const float total = load_as<PartialHeader>(partial).total;
+  const auto [peak, total] = load_as<PartialHeader>(partial);
   if (total == 0) return void(std::memset(target, 0, size * sizeof(float)));
   const float* sums = partial + kPartialHeader;
-  const float factor = 1 / total;
+  const float factor = 1 / (total + sink_weight(layer, query.head, peak));
   int d = 0;
   for (; d + kLanes <= size; d += kLanes) store(target + d, load(sums + d) * factor);
   for (; d < size; ++d) target[d] = sums[d] * factor;
@@ -66,8 +72,8 @@ inline void merge_spans(const Attention& layer, const QueryBlock& block, int kv_
   }
 }
 
-inline void add_probe_mass(const Probe& probe, int num_heads) {
-  for (int head = 0; head < num_heads; ++head) {
+inline void add_probe_mass(const Attention& layer, const Probe& probe) {
+  for (int head = 0; head < layer.num_heads; ++head) {
     float* scores = probe.scores + head * probe.stride;
     Floats peak = splat(-kInfinity), total{};
     for (int64_t i = 0; i < probe.stride; i += kLanes) peak = max(peak, load(scores + i));
@@ -77,7 +83,7 @@ inline void add_probe_mass(const Probe& probe, int num_heads) {
       store(scores + i, exp2(load(scores + i) - peak));
       total += load(scores + i);
     }
-    const float factor = 1 / sum_lanes(total)[0];
+    const float factor = 1 / (sum_lanes(total)[0] + sink_weight(layer, head, peak[0]));
     for (int64_t i = 0; i < probe.num_keys; ++i) probe.mass[i] += scores[i] * factor;
   }
 }

@@ -1,4 +1,4 @@
-// Operators on one token: norms, RoPE, and storing keys and values.
+// Operators on one token: norms, sums, gates, RoPE, and storing keys and values.
 #pragma once
 
 #include "kernels/formats.h"
@@ -19,8 +19,29 @@ inline void rms_norm(const float* source, const float* weight, int width, float 
   }
 }
 
-inline void add_row(const float* source, int width, float* target) {
-  for (int i = 0; i < width; i += kLanes) store(target + i, load(target + i) + load(source + i));
+inline void add_rows(const float* x, const float* y, float scale, int width, float* target) {
+  for (int i = 0; i < width; i += kLanes) store(target + i, (load(x + i) + load(y + i)) * scale);
+}
+
+inline void add_weighted_row(const float* source, float weight, int width, float* target) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(target + i, fma(load(source + i), splat(weight), load(target + i)));
+  }
+}
+
+inline Floats gate(Floats x, Floats up, const Gating& gating) {
+  if (gating.activation == Activation::kSilu) return times_sigmoid(x, x) * up;
+  if (gating.activation == Activation::kGeluTanh) {
+    constexpr float kTwiceRootOfTwoOverPi = 1.59576912161f;
+    return times_sigmoid(x, fma(x * x * 0.044715f, x, x) * kTwiceRootOfTwoOverPi) * up;
+  }
+  const Floats limit = splat(gating.limit);
+  x = min(limit, x);
+  return times_sigmoid(x, x * gating.alpha) * (max(-limit, min(limit, up)) + 1.0f);
+}
+
+inline void gate_rows(const float* x, const float* y, Gating gating, int width, float* target) {
+  for (int i = 0; i < width; i += kLanes) store(target + i, gate(load(x + i), load(y + i), gating));
 }
 
 // One head, apart from its neighbours and padded with zeros to whole vectors.
@@ -34,6 +55,10 @@ struct Head {
       store(values + i, Floats{});
       std::memcpy(values + i, source + i, (size - i) * sizeof(float));
     }
+  }
+
+  void normalize(const float* weight, int size, float eps) {
+    if (weight) rms_norm(values, weight, size, eps, values);
   }
 
   // `angles` holds rotary_size / 2 cosines, then as many sines.
@@ -94,9 +119,10 @@ void rope_store(const Attention& layer, int token) {
 
   for (int h = 0; layer.query_norm && h < layer.num_heads; ++h) {
     Head query(queries + h * size, size);
-    rms_norm(query.values, layer.query_norm, size, layer.norm_eps, query.values);
+    query.normalize(layer.query_norm, size, layer.norm_eps);
     std::memcpy(queries + h * size, query.values, size * sizeof(float));
   }
+  if (layer.shares_kv) return;
 
   const int block = int(layer.slots[token] / cache.block_size);
   const int index = int(layer.slots[token] % cache.block_size);
@@ -108,14 +134,15 @@ void rope_store(const Attention& layer, int token) {
     const HeadBlock target = cache.locate(block, layer.index, h);
 
     Head key(keys + h * size, size);
-    if (layer.key_norm) rms_norm(key.values, layer.key_norm, size, layer.norm_eps, key.values);
+    key.normalize(layer.key_norm, size, layer.norm_eps);
     key.rotate(layer.rope + size_t(token) * layer.rotary_size, layer.rotary_size);
     encode_head<F>(key, layer.key_scale, cache, target.keys, index, encoded);
     scatter_packs<F>(encoded, size, reinterpret_cast<Stored*>(target.keys) + index * F::kPack,
                      cache.block_size * F::kPack);
 
-    encode_head<typename F::Values>(Head(values + h * size, size), layer.value_scale, cache,
-                                    target.values, index, encoded);
+    Head value(values + h * size, size);
+    value.normalize(layer.value_norm, size, layer.norm_eps);
+    encode_head<typename F::Values>(value, layer.value_scale, cache, target.values, index, encoded);
     Stored* lane = reinterpret_cast<Stored*>(target.values) + index / F::kPack * F::kPack * size +
                    index % F::kPack;
     for (int d = 0; d < size; ++d) lane[d * F::kPack] = encoded[d];

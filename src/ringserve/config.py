@@ -1,6 +1,7 @@
 """What the operator chose, and the shape of the cache that follows from the model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -57,28 +58,42 @@ class EngineConfig:
     use_tqdm_on_load: bool = True  # progress bars, under vLLM's name for the switch
 
 
+@dataclass(frozen=True, kw_only=True)
+class KvCacheSpec:
+    """What one layer group caches for each token: a key and a value for each layer and KV head."""
+
+    num_layers: int  # 0 on a pipeline stage that has none of the group's layers
+    num_kv_heads: int
+    head_size: int
+    window: int | None = None  # the layers' own sliding window; None sees everything
+
+    def token_bytes(self, dtype: CacheDtype) -> int:
+        if dtype == "int8":
+            head_bytes = self.head_size + 4  # one float32 scale per token and head
+        elif dtype == "fp8":
+            head_bytes = self.head_size  # its scales belong to the layers
+        else:
+            head_bytes = self.head_size * (4 if dtype == "float32" else 2)
+        return 2 * self.num_layers * self.num_kv_heads * head_bytes
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """The shape of the KV cache.
 
-    Layers are dealt into groups of `layers_per_group` that share a window and a RoPE table. A
-    block holds `block_size` tokens of one group, so every block has the same size and one pool
+    Layers that share a window, a RoPE table and a head shape are dealt into groups of about equal
+    bytes. A block holds `block_size` tokens of one group and has room for the largest, so one pool
     serves all groups. Group 0 has the widest window.
     """
 
-    group_windows: tuple[int | None, ...]  # each group's own sliding window; None sees everything
-    layers_per_group: int
-    num_kv_heads: int
-    head_size: int
+    groups: tuple[KvCacheSpec, ...]
     block_size: int
     dtype: CacheDtype
 
-    @property
+    @cached_property
+    def group_windows(self) -> tuple[int | None, ...]:
+        return tuple(group.window for group in self.groups)
+
+    @cached_property
     def block_bytes(self) -> int:
-        if self.dtype == "int8":
-            head_bytes = self.head_size + 4  # one float32 scale per token and head
-        elif self.dtype == "fp8":
-            head_bytes = self.head_size  # its scales belong to the layers
-        else:
-            head_bytes = self.head_size * (4 if self.dtype == "float32" else 2)
-        return 2 * self.layers_per_group * self.num_kv_heads * self.block_size * head_bytes
+        return self.block_size * max(group.token_bytes(self.dtype) for group in self.groups)

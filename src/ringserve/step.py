@@ -92,6 +92,7 @@ class CopySlots:
 
     sources: list[int]
     targets: list[int]
+    group: int = 0  # the layer group whose blocks hold the slots
 
 
 CacheEdit = ZeroBlocks | CopySlots

@@ -10,18 +10,18 @@ import torch
 
 from ringserve.backends.protocol import Backend, BackendOptions
 from ringserve.backends.torch import TorchBackend
-from ringserve.config import CacheLayout
 from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
 from ringserve.models.rope import Rope
 from ringserve.step import Chunk, Segment, Step
+from tests.support.layouts import uniform_layout
 
 MAX_TOKENS = 160
 MAX_LOGITS_REQUESTS = 32
 # Half the distance between neighbouring numbers, relative to their size. For int8 it is relative
 # to the largest of the numbers that share a scale.
 ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8, "fp8": 2**-4, "int8": 1 / 254}
-_SMALL_LAYOUT = CacheLayout((None,), 1, 1, 16, 16, "float32")
+_SMALL_LAYOUT = uniform_layout((None,), 1, 1, 16, 16, "float32")
 
 
 @dataclass(frozen=True, kw_only=True)

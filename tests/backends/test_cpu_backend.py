@@ -9,6 +9,7 @@ from ringserve.backends.cpu import CpuBackend
 from ringserve.backends.cpu.machine import ISA_VARIABLE, choose_kernel_set, default_threads
 from ringserve.errors import StartupError
 from tests.backends.cases.bad_steps import BadStepCases
+from tests.backends.cases.experts import Moe
 from tests.backends.cases.scenes import Scene, conversation, count_tokens
 from tests.backends.rig import Subject
 
@@ -38,6 +39,13 @@ def test_wiping_leaves_no_byte_of_working_memory(used_backend):
     assert any_left()
     used_backend.wipe_scratch()
     assert not any_left()
+
+
+def test_wiping_covers_the_experts_that_tokens_chose(subject):
+    moe = Moe(np.random.default_rng(0), subject, "int8")
+    rig = subject.rig(moe.build, **moe.options)
+    moe.run(rig)
+    test_wiping_leaves_no_byte_of_working_memory(rig.backend)
 
 
 def test_idle_workers_sleep(used_backend):

@@ -1,10 +1,11 @@
 import pytest
 
-from ringserve.config import CacheLayout, EngineConfig
+from ringserve.config import EngineConfig
 from ringserve.engine.capacity import Capacity
 from ringserve.errors import RequestError, StartupError
 from ringserve.execution.memory import memory_limit
 from ringserve.scheduling.ring import RingShape
+from tests.support.layouts import uniform_layout
 
 TOKEN_BYTES = 23040
 GIB = 1 << 30
@@ -14,7 +15,7 @@ def plan(
     tokens=None, free=20 * GIB, context=8192, windows=(None,), varies=False, on_gpu=False, **flags
 ):
     config = EngineConfig(kv_cache_memory_bytes=tokens and tokens * TOKEN_BYTES, **flags)
-    layout = CacheLayout(windows, 30, 3, 64, 16, "bfloat16")
+    layout = uniform_layout(windows, 30, 3, 64, 16, "bfloat16")
     return Capacity(
         config=config, layout=layout, trained_context=context, rope_varies_with_length=varies
     ).planned(free, on_gpu)

@@ -1,13 +1,32 @@
 """A tiny checkpoint for each family and each kind of RoPE, as config.json spelled it before
 Transformers 5. Transformers reads that spelling and saves its own, so each case gives both."""
 
+import copy
 import json
 import shutil
 
-from tests.support.checkpoints import TINY, tiny_checkpoint
+from tests.support.checkpoints import TINY, tiny_checkpoint, tiny_multimodal
 
 LONGROPE_THRESHOLD = 64
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 14}
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.1,  # large, so that the multipliers' effect on it shows
+}
+_SIGMOID = {"num_experts_per_tok": 3, "moe_intermediate_size": 32, "num_hidden_layers": 3}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 14,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 5.0,
+}
 
 
 def _llama(**scaling):
@@ -76,8 +95,89 @@ CASES = {
         "rope_local_base_freq": 100.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "gemma4": GEMMA4
+    | {"global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4-experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "sliding_window": 26},
+    "gemma4-per-layer": GEMMA4
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": TINY["vocab_size"]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "granite": {"model_type": "granite", **_GRANITE},
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 1024.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "granitemoe": {"model_type": "granitemoe", **_GRANITE, "num_experts_per_tok": 3},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 4,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+    },
+    "glm4-moe": {
+        "model_type": "glm4_moe",
+        **_SIGMOID,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "attention_bias": True,
+        "routed_scaling_factor": 1.5,
+    },
+    "sarvam-moe": {"model_type": "sarvam_moe", **_SIGMOID, "num_experts": 8, "head_dim": 16},
+    "param2moe": {
+        "model_type": "param2moe",
+        **_SIGMOID,
+        "num_experts": 8,
+        "head_dim": 16,
+        "use_qkv_bias": True,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "intermediate_size": 64,  # as wide as the model, as in the real ones
+        "head_dim": 16,
+        "sliding_window": 14,
+        "num_local_experts": 8,
+        "swiglu_limit": 1.5,
+    },
 }
 VARYING_ROPE = ("llama-dynamic", "phi3-longrope")
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_TOWER |= {"num_attention_heads": 2, "image_size": 32}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+_QWEN_TOWER |= {"out_hidden_size": 64, "deepstack_visual_indexes": []}
+_QWEN_TEXT = {
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
+}
+MULTIMODAL = {
+    "gemma3": ({"head_dim": 16, "sliding_window": 14, "sliding_window_pattern": 2}, _TOWER),
+    "gemma4": (GEMMA4, _TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
+    "mistral3": (CASES["ministral3"], _TOWER | {"model_type": "pixtral"}),
+    "qwen2_5_vl": (_QWEN_TEXT, _QWEN_TOWER),
+    "qwen3_vl": (_QWEN_TEXT, _QWEN_TOWER),
+    "qwen3_vl_moe": (_QWEN_TEXT | {"num_experts": 8, "moe_intermediate_size": 32}, _QWEN_TOWER),
+}
+
+
+def save_multimodal(folder, family):
+    text, tower = copy.deepcopy(MULTIMODAL[family])
+    return tiny_multimodal(folder, family, text, vision_config=tower)
 
 
 def save_case(root, name):

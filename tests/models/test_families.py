@@ -1,4 +1,4 @@
-"""Every family against Transformers, and with a ring against the naive method."""
+"""Every family against Transformers, inside the window and on a ring."""
 
 import functools
 
@@ -6,9 +6,16 @@ import pytest
 
 from ringserve import SamplingParams
 from ringserve.errors import RequestError
-from tests.models.families import CASES, LONGROPE_THRESHOLD, VARYING_ROPE, save_case
-from tests.support.checkpoints import tiny_gemma_with_vision
+from tests.models.families import (
+    CASES,
+    LONGROPE_THRESHOLD,
+    MULTIMODAL,
+    VARYING_ROPE,
+    save_case,
+    save_multimodal,
+)
 from tests.support.naive import naive_logprobs, transformers_logprobs
+from tests.support.oracle import ring_logprobs
 from tests.support.scoring import random_tokens, score, small_llm
 
 TOKENS = random_tokens(90)  # longer than any case's own window
@@ -29,8 +36,8 @@ def plain(folder, length=None):
 
 
 @functools.cache
-def naive(folder):
-    return pytest.approx(naive_logprobs(folder, TOKENS, SINKS, WINDOW), abs=1e-4)
+def on_a_ring(folder):
+    return pytest.approx(ring_logprobs(folder, TOKENS, SINKS, WINDOW), abs=1e-4)
 
 
 @backends
@@ -46,7 +53,13 @@ def test_matches_transformers(case, name, spelling, backend):
 def test_streams_with_a_ring(case, name, backend):
     folder = case(name) / "new"
     with small_llm(folder, backend=backend) as llm:
-        assert score(llm, TOKENS, window=WINDOW, attention_sinks=SINKS) == naive(folder)
+        assert score(llm, TOKENS, window=WINDOW, attention_sinks=SINKS) == on_a_ring(folder)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+def test_the_oracle_is_the_papers_method(case, name):
+    folder = case(name) / "new"
+    assert naive_logprobs(folder, TOKENS, SINKS, WINDOW) == on_a_ring(folder)
 
 
 @pytest.mark.parametrize("name", VARYING_ROPE)
@@ -85,7 +98,8 @@ def test_narrow_formats_stay_close(case, name, backend, flags, bound):
     assert 1e-5 < sum(errors) / len(errors) < bound
 
 
-def test_gemma_3_runs_without_its_vision_tower(tmp_path):
-    tiny_gemma_with_vision(tmp_path)
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
+    save_multimodal(tmp_path, family)
     with small_llm(tmp_path) as llm:
         assert score(llm, TOKENS) == plain(tmp_path)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ringserve.backends.protocol import Fp8Matrix
+from ringserve.backends.protocol import QuantizedMatrix
 from ringserve.config import EngineConfig
 from ringserve.models import fp8
 from ringserve.models.config import read_model_config
@@ -85,8 +85,8 @@ def assert_same_weights(folder, expected):
     for name, weight in expected.items():
         if name.endswith(("_proj.weight", "lm_head.weight")):
             matrix = source.matrix(name.removesuffix(".weight"), *weight.shape)
-            encoded += isinstance(matrix, Fp8Matrix)
-            ours = fp8.widen(matrix) if isinstance(matrix, Fp8Matrix) else matrix
+            encoded += isinstance(matrix, QuantizedMatrix)
+            ours = fp8.widen(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
             assert np.array_equal(ours, weight), name
     assert encoded >= 8
 

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringserve.backends.protocol import Fp8Matrix
+from ringserve.backends.protocol import QuantizedMatrix
 from ringserve.models import fp8
 
 E4M3 = ml_dtypes.float8_e4m3fn
 
 
 def as_floats(matrix):
-    return fp8.widen(matrix) if isinstance(matrix, Fp8Matrix) else matrix
+    return fp8.widen(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
 
 
 def test_encoding_at_and_beside_every_tie():
@@ -27,7 +27,7 @@ def test_encoding_at_and_beside_every_tie():
 
 def test_every_code_is_decoded_or_found_not_finite():
     for code in np.arange(256, dtype=np.uint8).reshape(-1, 1, 1):
-        matrix = Fp8Matrix(codes=code, scales=np.ones((1, 1), np.float32), group=1)
+        matrix = QuantizedMatrix(codes=code, scales=np.ones((1, 1), np.float32), group=1)
         value = code.view(E4M3).astype(np.float32)
         assert fp8.is_finite(matrix) == np.isfinite(value)
         assert np.array_equal(fp8.widen(matrix), value, equal_nan=True)
@@ -49,7 +49,7 @@ def test_each_row_keeps_four_bits_of_its_own(dtype):
 @given(st.sampled_from([16, 48, 128, 300]), st.sampled_from([1, 16]), st.data())
 def test_a_cut_holds_the_same_weights(group, unit, data):
     rng = np.random.default_rng(0)
-    matrix = Fp8Matrix(
+    matrix = QuantizedMatrix(
         codes=rng.integers(0, 127, (9, 300), np.uint8),
         scales=rng.random((9, math.ceil(300 / group)), np.float32),
         group=group,

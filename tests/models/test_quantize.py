@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from ringserve.errors import StartupError
 from ringserve.models.convert import write_fp8
+from tests.models.families import save_multimodal
 from tests.models.fp8_checkpoints import dequantised, typical_error
 from tests.models.loading import load, scores
-from tests.support.checkpoints import tiny_checkpoint, tiny_gemma_with_vision
+from tests.support.checkpoints import tiny_checkpoint
 
 QUANTIZE = (sys.executable, "-m", "ringserve", "quantize")
 
@@ -49,7 +50,7 @@ def test_transformers_loads_it(family, sharded, tmp_path):
     if family == "qwen2":
         source = sharded
     elif family == "gemma3":
-        tiny_gemma_with_vision(source)
+        save_multimodal(source, family)
     else:
         tiny_checkpoint(source, family)
     write_fp8(source, out)

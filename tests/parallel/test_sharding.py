@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringserve.backends.protocol import Fp8Matrix
+from ringserve.backends.protocol import QuantizedMatrix
 from ringserve.errors import StartupError
 from ringserve.models.config import read_model_config
 from ringserve.models.loader import load_decoder
@@ -45,20 +45,23 @@ def test_any_shape_is_covered_once(tmp_path_factory, kv_heads, sharing, mlp, lay
     shards = plan_shards(model, size, stages)
 
     assert [n for shard in shards[::size] for n in shard.layers] == list(range(layers))
-    for part, count in (("heads", heads), ("mlp", mlp), ("vocabulary", 1001)):
-        assert [n for shard in shards[-size:] for n in getattr(shard, part)] == list(range(count))
+    attention, stage = model.layers[0].attention, shards[-size:]
+    assert [n for shard in stage for n in shard.heads(attention)[0]] == list(range(heads))
+    assert [n for shard in stage for n in shard.mlp(mlp)] == list(range(mlp))
+    assert [n for shard in stage for n in shard.vocabulary] == list(range(1001))
     for shard in shards:
-        assert shard.layers and shard.heads and shard.mlp and shard.vocabulary
+        own_heads, own_kv_heads = shard.heads(attention)
+        assert shard.layers and own_heads and shard.mlp(mlp) and shard.vocabulary
         # The rank's own numbering must pair each query head with the KV head that it had.
-        own_sharing = len(shard.heads) // len(shard.kv_heads)
-        paired = [shard.kv_heads[n // own_sharing] for n in range(len(shard.heads))]
-        assert paired == [head // sharing for head in shard.heads]
-        assert shard.mlp.start % 32 == 0 or mlp < 32 * size
+        own_sharing = len(own_heads) // len(own_kv_heads)
+        paired = [own_kv_heads[n // own_sharing] for n in range(len(own_heads))]
+        assert paired == [head // sharing for head in own_heads]
+        assert shard.mlp(mlp).start % 32 == 0 or mlp < 32 * size
 
 
 def test_fp8_blocks_are_not_cut_in_the_mlp(tmp_path):
     shards = plan_shards(model_of(tmp_path, intermediate_size=1280, **FP8_BLOCKS), 3)
-    assert [len(shard.mlp) for shard in shards] == [512, 384, 384]
+    assert [len(shard.mlp(1280)) for shard in shards] == [512, 384, 384]
 
 
 def test_impossible_sizes_are_refused(tmp_path):
@@ -91,7 +94,7 @@ class HollowWeights:
         codes = self.read(f"{module}.weight", *shape, **cuts, dtype=np.uint8)
         assert all(run.start % 128 == 0 for run in self.parts[f"{module}.weight"][-1])
         scales = hollow((len(codes), codes.shape[1] // 128), np.float32)
-        return Fp8Matrix(codes=codes, scales=scales, group=128)
+        return QuantizedMatrix(codes=codes, scales=scales, group=128)
 
     def cache_scales(self, attention):
         return 1.0, 1.0
@@ -107,7 +110,7 @@ class Scales:
 
     def load_linear(self, parts, bias=None):
         for part in parts:
-            arrays = (part.codes, part.scales) if isinstance(part, Fp8Matrix) else (part,)
+            arrays = (part.codes, part.scales) if isinstance(part, QuantizedMatrix) else (part,)
             self.weight_bytes += sum(array.nbytes for array in arrays)
 
     def load_gated(self, *parts):

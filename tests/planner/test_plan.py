@@ -10,6 +10,7 @@ from ringserve.client import connect
 from ringserve.config import EngineConfig
 from ringserve.errors import OverloadedError
 from ringserve.models.checkpoint import resolve_model
+from ringserve.models.parameters import Parameters, key_costs
 from ringserve.planner.drawing import curves, sample_pool
 from ringserve.planner.node import Setup, plan_node
 from ringserve.planner.plan import Demand, Plan
@@ -67,8 +68,9 @@ def test_as_many_streams_open_as_the_plan_says(plan, tmp_path, family, config, f
 
 def test_built_in_shapes_are_the_real_ones(plan):
     real = find_shape(str(resolve_model(SMOL, weights=False)))
-    for field in ("hidden_size", "intermediate_size", "num_layers", "num_kv_heads", "vocab_size"):
-        assert getattr(built_in_shape("smollm2-135m"), field) == getattr(real, field)
+    built_in = built_in_shape("smollm2-135m")
+    assert Parameters.of(built_in) == Parameters.of(real)
+    assert key_costs(built_in, "int8") == key_costs(real, "int8")
     for name, billions in [
         ("Llama 8B", 8.03),
         ("llama-3.1-70b-instruct", 70.55),

@@ -50,29 +50,29 @@ def tiny_checkpoint(folder, family="llama", *, shard_size="1GB", **config):
     return folder
 
 
-def tiny_gemma_with_vision(folder):
+def tiny_multimodal(folder, family, text, **config):
+    """The same for a model with a vision tower. `text` overrides keys of its text model."""
     import torch
-    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = Gemma3Config(
-        text_config=TINY | {"head_dim": 16, "sliding_window": 14, "sliding_window_pattern": 2},
-        vision_config=vision | {"num_attention_heads": 2, "image_size": 32},
-        mm_tokens_per_image=4,
-    )
-    model = Gemma3ForConditionalGeneration(config)
+    config = AutoConfig.for_model(family, text_config=TINY | text, **config)
+    model = AutoModelForImageTextToText.from_config(config)
     randomize(model, torch.Generator().manual_seed(0))
-    model.save_pretrained(tiny_checkpoint(folder))  # over the weights, beside the tokenizer
+    model.save_pretrained(folder)
+    _save_tokenizer(Path(folder))
+    return folder
 
 
 def randomize(model, generator):
     """Transformers' own start has unit norms, no biases and flat attention, which hide faults."""
-    for name, parameter in model.named_parameters():
+    learned = ("layer_scalar", "e_score_correction_bias")  # though they are not parameters
+    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(learned)]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         if parameter.ndim == 1:
             parameter.data += 0.2 * parameter.data.clone().normal_(generator=generator)
         else:
             gain = 1.5 if "self_attn" in name else 1.0
-            parameter.data.normal_(0, gain * parameter.shape[1] ** -0.5, generator=generator)
+            parameter.data.normal_(0, gain * parameter.shape[-1] ** -0.5, generator=generator)
 
 
 def _save_tokenizer(folder):

@@ -1,11 +1,11 @@
 """A KV cache of labels in place of numbers, which shows exactly what each query reads."""
 
-from ringserve.config import CacheLayout
 from ringserve.step import ZeroBlocks
+from tests.support.layouts import uniform_layout
 
 
 def layout(group_windows=(None,), block_size=8):
-    return CacheLayout(tuple(group_windows), 1, 1, 8, block_size, "float32")
+    return uniform_layout(group_windows, 1, 1, 8, block_size, "float32")
 
 
 class Ledger:

@@ -3,22 +3,26 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
-def load_reference(folder):
+def load_reference(folder, dtype=torch.float32):
+    has_vision = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    auto = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     # Only eager attention applies Gemma 2's soft cap.
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
 @torch.no_grad()
+def logprobs_of(model, token_ids):
+    ids = torch.tensor(list(token_ids))
+    logprobs = model(ids[None], use_cache=False).logits[0, :-1].float().log_softmax(dim=-1)
+    return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+
+
 def transformers_logprobs(folder, token_ids):
     """Entry i is the log-probability of token i + 1, with nothing evicted."""
-    ids = torch.tensor(list(token_ids))
-    logprobs = load_reference(folder)(ids[None]).logits[0, :-1].log_softmax(dim=-1)
-    return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+    return logprobs_of(load_reference(folder), token_ids)
 
 
 @torch.no_grad()

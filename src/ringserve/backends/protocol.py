@@ -14,6 +14,7 @@ from ringserve.step import LogitsRequest, StepResult
 # Both belong to the backend that made them; a model only passes them on.
 Tensor = Any  # activations, one row per token of the step
 Weight = Any
+Routing = Any  # each token's experts and their weights
 # Talks to other ranks: link(source, target) reads `source` and fills `target`. Both are
 # [rows, width], as torch tensors or as writable numpy views; they are valid only during the call.
 Link = Callable[[Any, Any], None]
@@ -33,14 +34,15 @@ SEGMENT_COLUMNS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fp8Matrix:
+class QuantizedMatrix:
     """A matrix whose weight [o, i] is the value of `codes[o, i]` times `scales[o, i // group]`.
 
-    Scales that a checkpoint keeps per tensor or per block are repeated for each output. The
-    matrices of one `load_linear` or `load_gated` are all FP8 or all not, and differ in nothing but
-    their codes and scales.
+    Each matrix names its own format, so a model may mix them. Scales that a checkpoint keeps per
+    tensor or per block are repeated for each output. The matrices of one `load_linear` or
+    `load_gated` are all quantised or all not, and differ in nothing but their codes and scales.
     """
 
+    format: Literal["fp8"] = "fp8"  # what a code's value is
     codes: npt.NDArray[np.uint8]  # [outputs, inputs], all finite; may be read-only or strided
     scales: npt.NDArray[np.float32]  # [outputs, ceil(inputs / group)]
     group: int  # all inputs, or a multiple of 16; the last group may be short
@@ -61,13 +63,13 @@ class Fp8Matrix:
         return len(self.codes)
 
 
-HostMatrix = HostArray | Fp8Matrix
+HostMatrix = HostArray | QuantizedMatrix
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
     dtype: Dtype
-    # "int8": weights and activations in groups of 32. FP8 weights arrive encoded, as Fp8Matrix.
+    # "int8": weights and activations in groups of 32. FP8 weights arrive as QuantizedMatrix.
     quantization: str | None
     threads: int | None
     max_tokens: int  # in one step
@@ -79,7 +81,7 @@ class BackendOptions:
     enforce_eager: bool = False
     # Known before the weights are, so that start-up can check and compile the kernels that run.
     layout: CacheLayout | None = None
-    rotary_size: int | None = None  # None: the head size
+    rotary_sizes: tuple[int, ...] = ()  # for each layer group; empty means the head sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +96,55 @@ class AttentionLayer:
     window: int | None = None
     query_norm: Weight | None = None  # RMS norm over each head, before RoPE
     key_norm: Weight | None = None
+    value_norm: Weight | None = None
     norm_eps: float = 0.0
     key_scale: float = 1.0  # an FP8 cache encodes rotated keys under this scale; others ignore it
     value_scale: float = 1.0
+    uses_rope: bool = True  # if not, neither keys nor queries are rotated
+    # The layer attends to what an earlier one cached at `index`. Its `qkv` is only the queries.
+    shares_kv: bool = False
+    # [heads]: one more logit in each head's softmax, with a value of zero. It is not scaled.
+    sink_logits: Weight | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """How a token chooses its experts. All of it is computed in float32.
+
+    The scores are the softmax or the sigmoid of the logits. The `top_k` experts with the highest
+    score plus `selection_bias` are chosen, the lowest index among equals. With several groups
+    (equal runs of experts), only the `top_groups` whose two best experts sum highest take part.
+    An expert's weight is its score, over the sum of the chosen scores if `renormalize`, times its
+    entry in `expert_scales`.
+    """
+
+    weight: Weight  # from `load_router`
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    renormalize: bool
+    expert_scales: Weight  # [experts]
+    selection_bias: Weight | None = None  # [experts]
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with g <= limit and |u| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostExpert:
+    """One expert's gated MLP. The experts of a layer have one shape, and all or none a bias."""
+
+    gate: HostMatrix
+    up: HostMatrix
+    down: HostMatrix
+    gate_up_bias: HostArray | None = None  # the gate's, then the up projection's
+    down_bias: HostArray | None = None
 
 
 @dataclass(slots=True)
@@ -128,12 +176,25 @@ class Operators(Protocol):
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """Return the RMS norm of s = x + residual times `weight`, and s. Consumes both inputs."""
+        """Return the RMS norm of s = x + residual times `weight`, and s. Consumes the residual."""
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """Return (x + y) * scale, in the type of a residual."""
+
+    def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
+        """Return activation(x) * y."""
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation) -> Tensor:
         """Return activation(x @ gate.T) * (x @ up.T)."""
+
+    def route(self, x: Tensor, router: Router) -> Routing: ...
+
+    def experts(
+        self, x: Tensor, routing: Routing, experts: Weight, activation: Activation | ClampedSwiglu
+    ) -> Tensor:
+        """The weighted sum of each token's experts, in an order that the token alone decides."""
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         """Cache the rotated keys and the values; return the queries, normed but not rotated."""
@@ -163,12 +224,18 @@ class Backend(Protocol):
     weight_bytes: int  # loaded so far
 
     def load_vector(self, values: HostArray) -> Weight:
-        """A norm's weight, kept in float32."""
+        """A norm's weight or another vector, kept in float32."""
 
     def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Weight:
         """Matrices [outputs, inputs], stacked by outputs. Unless FP8, it also serves `embed`."""
 
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Weight: ...
+
+    def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Weight:
+        """A matrix [experts, inputs] that stays in float32, whatever the model's format."""
+
+    def load_experts(self, count: int, read: Callable[[int], HostExpert]) -> Weight:
+        """Call `read` once for each expert, so that only one at a time is held on the host."""
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         """Allocate the pool, zeroed."""
@@ -180,7 +247,8 @@ class Backend(Protocol):
 
     def zero_blocks(self, blocks: Sequence[int]) -> None: ...
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
+        """The slots lie in blocks of this layer group."""
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         """The blocks' raw bytes, to check zeroing and that a reader changed nothing."""

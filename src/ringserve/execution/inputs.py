@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from ringserve.backends.protocol import Batch, GroupBatch
+from ringserve.execution.query_scaling import scale_queries
 from ringserve.execution.rope_table import RopeTable
 from ringserve.step import Chunk, Segment, Step
 
@@ -17,6 +18,9 @@ def prepare_inputs(step: Step, tables: Sequence[RopeTable], block_size: int) -> 
         _prepare_group(step.chunks, group, table, block_size, len(token_ids))
         for group, table in enumerate(tables)
     ]
+    for number, table in enumerate(tables):
+        if table.query_scaling:
+            scale_queries(groups[number], step.chunks, number, table.query_scaling)
     return Batch(token_ids, groups, step.logits_requests)
 
 

@@ -26,6 +26,7 @@ class RopeTable:
     """
 
     def __init__(self, rope: Rope) -> None:
+        self.query_scaling = rope.query_scaling
         self._amplitude = rope.amplitude
         self._width = 2 * len(rope.frequencies)
         self._steps = _fixed_point(rope.frequencies)

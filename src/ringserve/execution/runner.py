@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on a model, in this process or on several ranks."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -30,6 +31,8 @@ class Runner:
         checkpoint = Checkpoint.open(config)
         self.folder, self.layout = checkpoint.folder, checkpoint.layout
         self.model_config = model = checkpoint.model
+        for warning in model.warnings:
+            logging.getLogger("ringserve").warning("%s", warning)
         self.stop_token_ids, self.sampling_defaults = read_generation_config(
             self.folder, config.generation_config, model.vocab_size
         )

@@ -1,7 +1,7 @@
 """A model, or one rank's shard of it, on a backend in this process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringserve.backends import create_backend, resolve_backend
@@ -42,6 +42,8 @@ class Checkpoint:
         )
         model = read_model_config(folder)
         weights = open_weights(folder, config, model)
+        if model.tied_embeddings and weights.has_own_head():  # Transformers unties them too
+            model = replace(model, tied_embeddings=False)
         formats = choose_formats(config, model, weights.dtype)
         layout = cache_layout(model, config.block_size, formats.cache_dtype)
         return cls(folder, model, weights, formats, layout)
@@ -83,7 +85,7 @@ class Worker:
             gpu_memory_utilization=config.gpu_memory_utilization or _GPU_SHARE,
             enforce_eager=config.enforce_eager,
             layout=self.layout,
-            rotary_size=2 * len(model.groups[0].rope.frequencies),
+            rotary_sizes=tuple(2 * len(group.rope.frequencies) for group in model.groups),
         )
         self._backend = backend = create_backend(config.backend, options)
         self._device = backend if isinstance(backend, DeviceBackend) else None
@@ -115,7 +117,7 @@ class Worker:
             if isinstance(edit, ZeroBlocks):
                 self._backend.zero_blocks(edit.blocks)
             else:
-                self._backend.copy_slots(edit.sources, edit.targets)
+                self._backend.copy_slots(edit.sources, edit.targets, edit.group)
         if batch is None:
             return StepResult
         if (own := self._own_tokens) is not None:

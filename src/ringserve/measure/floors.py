@@ -6,6 +6,7 @@ from ringserve.backends.cpu.floors import peak_operations, read_bandwidth
 from ringserve.config import CacheLayout
 from ringserve.measure.workload import Sizes, Work
 from ringserve.models.config import ModelConfig
+from ringserve.models.parameters import Parameters, key_costs
 
 _MAX_PROBE_BYTES = 1 << 30  # far past any CPU's caches, and no second copy of a large model
 _MULTIPLIED_AS = {"fp8": "bfloat16"}  # FP8 is widened before it is multiplied
@@ -74,18 +75,14 @@ class Floors:
 
     def _pass(self, sequences: int, depths: list[int]) -> Pass:
         """Each sequence takes in one token at each of `depths`, and samples once."""
-        model, layout = self.model, self.layout
-        queries, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
-        layer = model.hidden_size * (2 * queries + 2 * keys + 3 * model.intermediate_size)
-        body, head = model.num_layers * layer, model.vocab_size * model.hidden_size
-        # An embedding table that is not also the head is looked up, not read through.
-        share_read = (body + head) / (body + head * (1 if model.tied_embeddings else 2))
-        seen = [
-            sum(min(depth, window or depth) for window in layout.group_windows) for depth in depths
-        ]
-        cache_bytes = seen[-1] * layout.block_bytes / layout.block_size
+        counts, tokens = Parameters.of(self.model), sequences * len(depths)
+        share_read = (counts.read_by(tokens) + counts.head) / counts.total
+        cache_bytes = cache_operations = 0
+        for window, (key_bytes, operations) in key_costs(self.model, self.layout.dtype).items():
+            cache_bytes += key_bytes * min(depths[-1], window)
+            cache_operations += operations * sum(min(depth, window) for depth in depths)
         return Pass(
             bytes=self.weight_bytes * share_read + sequences * cache_bytes,
-            weight_operations=2 * sequences * (body * len(depths) + head),
-            cache_operations=4 * sequences * queries * layout.layers_per_group * sum(seen),
+            weight_operations=2 * (tokens * counts.active + sequences * counts.head),
+            cache_operations=sequences * cache_operations,
         )

@@ -1,18 +1,15 @@
 """The model's shape, from config.json."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringserve.backends.protocol import Activation
 from ringserve.errors import StartupError
-from ringserve.models.families import FAMILIES, Family
+from ringserve.models.config_keys import refuse_unsupported_keys, unread_keys
+from ringserve.models.families import FAMILIES, KEY_ALIASES, TEXT_MODELS, Family
+from ringserve.models.layer_config import LayerConfig, LayerGroup, group_layers, read_layers
 from ringserve.models.quantization import Fp8Config, read_quantization
-from ringserve.models.rope import Rope, read_rope
 from ringserve.models.settings import Settings
-
-MAX_HEAD_SIZE = 256
-MAX_LAYERS = 1024
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -20,17 +17,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-@dataclass(frozen=True)
-class LayerGroup:
-    """Layers that share a window, a RoPE table and so a block table."""
-
-    layers: tuple[int, ...]
-    window: int | None
-    rope: Rope
+_DUAL_CHUNKS = "dual_chunk_attention_config"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +27,19 @@ class ModelConfig:
     dtype: str | None  # the checkpoint's precision, where config.json states it
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
+    layers: tuple[LayerConfig, ...]
     groups: tuple[LayerGroup, ...]  # the widest window first
+    max_positions: int
     activation: Activation
     norm_eps: float
-    attention_scale: float
-    attention_bias: bool
-    attention_soft_cap: float | None
+    embedding_scale: float
+    residual_scale: float  # multiplies what attention and the feed-forward add to the residual
+    logit_scale: float
     logit_soft_cap: float | None
     tied_embeddings: bool
+    per_layer_input_size: int  # of Gemma 4's per-layer embeddings; 0 for none
     fp8: Fp8Config | None = None
+    warnings: tuple[str, ...] = ()  # about keys that are not honoured in full
 
     @property
     def has_fp8_weights(self) -> bool:
@@ -60,11 +47,12 @@ class ModelConfig:
 
     @property
     def num_layers(self) -> int:
-        return sum(len(group.layers) for group in self.groups)
+        return len(self.layers)
 
     @property
-    def max_positions(self) -> int:
-        return self.groups[0].rope.max_positions
+    def num_heads(self) -> int:
+        """The fewest query heads that a layer has."""
+        return min(layer.attention.num_heads for layer in self.layers)
 
     @property
     def rope_varies_with_length(self) -> bool:
@@ -79,49 +67,86 @@ class ModelConfig:
 def read_model_config(folder: Path) -> ModelConfig:
     """Read config.json, and refuse by name what the decoder cannot run."""
     outer = _read_config_file(folder)
-    model_type = outer.text("model_type", "")
-    config = outer
-    if model_type == "gemma3":  # its text decoder runs without the vision tower
-        model_type, config = "gemma3_text", outer.section("text_config")
-    _refuse_unsupported(folder, outer, model_type)
+    model_type, stated = _text_model(outer)
+    _refuse_unsupported(folder, outer, stated, model_type)
+    refuse_unsupported_keys(stated)
     family = FAMILIES[model_type]
-    config = config.with_defaults(family.defaults)
+    config = stated.with_defaults(family.defaults)
 
-    hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
-    num_kv_heads = config.count("num_key_value_heads", num_heads)
-    head_size = config.count("head_dim", hidden_size // num_heads)
+    def own_number(key: str) -> float:
+        return config.number(key, 1.0) if key in family.defaults else 1.0
+
+    hidden_size = config.count("hidden_size")
     activation = config.text("hidden_activation", config.text("hidden_act", "silu"))
-    if num_heads % num_kv_heads:
-        raise config.invalid("num_attention_heads", "a multiple of num_key_value_heads")
-    if head_size > MAX_HEAD_SIZE:
-        raise config.invalid("head_dim", f"at most {MAX_HEAD_SIZE}")
-    if config.count("num_hidden_layers") > MAX_LAYERS:
-        raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
     if activation not in _ACTIVATIONS:
         raise config.invalid("the activation", f"one of {', '.join(_ACTIVATIONS)}")
-    if config.get("mlp_bias"):
-        raise config.invalid("mlp_bias", "false: biases in the MLP are not supported")
-
-    return ModelConfig(
+    layers = read_layers(config, family)
+    groups = group_layers(layers)
+    per_layer = "hidden_size_per_layer_input"
+    model = ModelConfig(
         model_type=model_type,
         family=family,
-        dtype=outer.text("dtype", outer.text("torch_dtype", "")) or None,
+        dtype=_stated_dtype(outer) or _stated_dtype(stated),
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=config.count("intermediate_size"),
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        head_size=head_size,
-        groups=_layer_groups(config, family, head_size),
+        layers=layers,
+        groups=groups,
+        max_positions=max(group.rope.max_positions for group in groups),
         activation=_ACTIVATIONS[activation],
         norm_eps=config.number("rms_norm_eps", 1e-6),
-        attention_scale=config.number("query_pre_attn_scalar", head_size) ** -0.5,
-        attention_bias=bool(config.get("attention_bias")),
-        attention_soft_cap=config.optional_number("attn_logit_softcapping"),
+        embedding_scale=(
+            hidden_size**0.5 if family.scaled_embeddings else own_number("embedding_multiplier")
+        ),
+        residual_scale=own_number("residual_multiplier"),
+        logit_scale=1 / own_number("logits_scaling"),
         logit_soft_cap=config.optional_number("final_logit_softcapping"),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        tied_embeddings=bool(outer.get("tie_word_embeddings", config.get("tie_word_embeddings"))),
+        per_layer_input_size=(
+            config.count(per_layer, 0, least=0) if per_layer in family.defaults else 0
+        ),
         fp8=read_quantization(outer),
     )
+    return _with_warnings(model, stated)
+
+
+def _text_model(outer: Settings) -> tuple[str, Settings]:
+    """The type and the keys of the text model, which in a multimodal checkpoint is one part."""
+    model_type = outer.text("model_type", "")
+    config = outer.section("text_config") if "text_config" in outer else outer
+    # PaliGemma attends to its whole prompt in both directions, so its text model is not Gemma's.
+    if model_type != "paligemma":
+        inner = config.text("model_type", model_type)
+        model_type = TEXT_MODELS.get(inner, inner)
+    values = {
+        KEY_ALIASES.get(key, key): value
+        for key, value in config.values.items()
+        if value is not None or key not in KEY_ALIASES
+    }
+    return model_type, replace(config, values=values)
+
+
+def _stated_dtype(config: Settings) -> str | None:
+    return config.text("dtype", config.text("torch_dtype", "")) or None
+
+
+def _with_warnings(model: ModelConfig, config: Settings) -> ModelConfig:
+    warnings, context = [], model.max_positions
+    if config.get(_DUAL_CHUNKS):
+        # Within one chunk and the original context, dual chunk attention is plain attention.
+        chunks = config.section(_DUAL_CHUNKS)
+        original = chunks.count("original_max_position_embeddings", context)
+        context = min(context, chunks.count("chunk_size"), original)
+        warnings.append(
+            f"{_DUAL_CHUNKS} in {config.path} is not implemented, so the context ends at "
+            f"{context:,} tokens, up to which it changes nothing."
+        )
+    if unread := unread_keys(config):
+        warnings.append(
+            f"Ignoring {', '.join(unread)} in {config.path}: ringserve knows no such setting for "
+            f"{model.model_type}. If the model's arithmetic depends on one, its answers will be "
+            "wrong."
+        )
+    return replace(model, max_positions=context, warnings=tuple(warnings))
 
 
 def _read_config_file(folder: Path) -> Settings:
@@ -137,68 +162,22 @@ def _read_config_file(folder: Path) -> Settings:
     )
 
 
-def _refuse_unsupported(folder: Path, config: Settings, model_type: str) -> None:
+def _refuse_unsupported(folder: Path, outer: Settings, text: Settings, model_type: str) -> None:
     def refusal(what: str, remedy: str) -> StartupError:
         return StartupError(f"{folder} holds {what}, which is not supported; {remedy}.")
 
-    use_family = f"use a text model whose model_type is one of {', '.join(FAMILIES)}"
-    text = config.section("text_config") if "text_config" in config else config
     generates = any(
-        suffix in str(config.get("architectures", "ForCausalLM"))
+        suffix in str(outer.get("architectures", "ForCausalLM"))
         for suffix in ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
     )
-    if any(text.get(key) for key in _EXPERT_KEYS):
-        raise refusal("a mixture-of-experts model", use_family)
-    if "vision_config" in config and model_type not in FAMILIES:
-        raise refusal("a model for images", use_family)
     # modules.json is how sentence-transformers marks a decoder that is meant for embeddings.
     if (
         not generates
-        or text.get("use_bidirectional_attention")
+        or text.get("use_bidirectional_attention") not in (None, False, "vision")
         or (folder / "modules.json").exists()
     ):
         raise refusal("a model for embeddings or classification", "use one that generates text")
     if model_type not in FAMILIES:
-        raise refusal(f"a model of type {model_type!r}", use_family)
-
-
-def _layer_groups(config: Settings, family: Family, head_size: int) -> tuple[LayerGroup, ...]:
-    """Deal the layers into groups of one size, so that one pool of blocks serves them all."""
-    ropes = {kind: read_rope(config, family, kind, head_size) for kind in (_FULL, _SLIDING)}
-    window = _sliding_window(config, family, ropes[_FULL].max_positions)
-    kinds: dict[tuple[int | None, Rope], list[int]] = defaultdict(list)
-    for layer, kind in enumerate(_layer_types(config, family)):
-        kinds[window if kind == _SLIDING else None, ropes[kind]].append(layer)
-    size = min(map(len, kinds.values()))
-    groups = [
-        LayerGroup(tuple(layers[first : first + size]), *kind)
-        for kind, layers in kinds.items()
-        for first in range(0, len(layers), size)
-    ]
-    return tuple(sorted(groups, key=lambda g: (g.window is not None, g.rope != ropes[_FULL])))
-
-
-def _sliding_window(config: Settings, family: Family, context: int) -> int | None:
-    switched_off = family.sliding == "upper" and not config.get("use_sliding_window")
-    if switched_off or family.sliding == "none" or not config.get("sliding_window"):
-        return None
-    window = config.count("sliding_window")
-    return window if window < context else None
-
-
-def _layer_types(config: Settings, family: Family) -> list[str]:
-    layers = range(config.count("num_hidden_layers"))
-    if "layer_types" in config:
-        types = config.get("layer_types")
-        valid = isinstance(types, list) and all(kind in (_FULL, _SLIDING) for kind in types)
-        if not valid or len(types) != len(layers):
-            raise config.invalid("layer_types", f"{_FULL} or {_SLIDING} for each layer")
-        return list(types)
-    match family.sliding:
-        case "upper":
-            first = config.count("max_window_layers", least=0)
-            return [_SLIDING if layer >= first else _FULL for layer in layers]
-        case "pattern":
-            period = config.count("sliding_window_pattern")
-            return [_SLIDING if (layer + 1) % period else _FULL for layer in layers]
-    return [_SLIDING if family.sliding == "all" else _FULL] * len(layers)
+        what = "a model for images with a text model" if "vision_config" in outer else "a model"
+        use_family = f"use a text model whose model_type is one of {', '.join(FAMILIES)}"
+        raise refusal(f"{what} of type {model_type!r}", use_family)

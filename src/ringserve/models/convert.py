@@ -18,28 +18,39 @@ from safetensors.numpy import save_file
 from ringserve.backends.protocol import HostArray
 from ringserve.errors import StartupError
 from ringserve.models import fp8
-from ringserve.models.config import read_model_config
+from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.settings import Settings
 from ringserve.models.tensor_files import INDEX_FILE, StoredTensor, list_tensors, weight_files
+from ringserve.models.tensor_names import canonical_name, is_expert_stack, is_stacked_by_inputs
 from ringserve.models.weights import HEAD, damaged, dtype_of
 from ringserve.progress import progress_bar
 
-_PROJECTION = re.compile(r"(language_model\.)?model\.(language_model\.)?layers\..*_proj\.weight")
+_PROJECTION = re.compile(r"model\.layers\..*_proj\.weight")  # by canonical name
+_IN_LAYERS = re.compile(r"model\.(layers\.|per_layer_).*\.weight")
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt", "LICENSE*", "additional_chat_templates/*")
 
 
 def write_fp8(source: Path, target: Path, *, progress: bool = True) -> int:
     """Make the folder `target`, whole or not at all. Returns the bytes of its tensors."""
-    if read_model_config(source).fp8:
+    model = read_model_config(source)
+    if model.fp8:
         raise StartupError(f"{source} is quantised already; serve it as it is.")
     config = Settings.read(source / "config.json")
     shards = {path.name: list_tensors(path) for path in weight_files(source)}
-    total = sum(tensor.size for tensors in shards.values() for tensor in tensors)
+    stored = [tensor for tensors in shards.values() for tensor in tensors]
+    total, chosen = sum(tensor.size for tensor in stored), _choose(stored, model)
+    plain_matrices = [  # such as routers
+        tensor.name.removesuffix(".weight")
+        for tensor in stored
+        if len(tensor.shape) == 2
+        and tensor.name not in chosen
+        and _IN_LAYERS.fullmatch(canonical_name(tensor.name, model.family))
+    ]
     places: dict[str, str] = {}
     written = 0
     with _new_folder(target) as folder, progress_bar("Quantising", total, progress) as advance:
         for name, tensors in shards.items():
-            sizes = _write_shard(folder / name, tensors, advance)
+            sizes = _write_shard(folder / name, tensors, chosen, advance)
             places |= dict.fromkeys(sizes, name)
             written += sum(sizes.values())
         _copy_companions(source, folder)
@@ -47,23 +58,24 @@ def write_fp8(source: Path, target: Path, *, progress: bool = True) -> int:
             index = {"metadata": {"total_size": written}, "weight_map": places}
             _write_json(folder / INDEX_FILE, index)
         # Last, so that what a SIGKILL leaves behind does not pass for a model.
-        _write_json(folder / "config.json", config.values | _quantization_config(config))
+        quantization = _quantization_config(config, plain_matrices)
+        _write_json(folder / "config.json", config.values | quantization)
     return written
 
 
 def _write_shard(
-    path: Path, tensors: list[StoredTensor], advance: Callable[[int], None]
+    path: Path,
+    tensors: list[StoredTensor],
+    chosen: dict[str, bool],
+    advance: Callable[[int], None],
 ) -> dict[str, int]:
     """Return the bytes of each tensor written."""
     arrays: dict[str, HostArray] = {}
     for tensor in tensors:
-        if _PROJECTION.fullmatch(tensor.name) and len(tensor.shape) == 2 and tensor.size:
-            dtype = dtype_of(tensor)
-            matrix = fp8.quantize(tensor.map())
-            if not fp8.is_finite(matrix):
-                raise damaged(tensor, "numbers that are not finite")
-            arrays[tensor.name] = matrix.codes.view(ml_dtypes.float8_e4m3fn)
-            arrays[f"{tensor.name}_scale"] = matrix.scales.astype(dtype)
+        if tensor.name in chosen:
+            arrays[tensor.name], arrays[f"{tensor.name}_scale"] = _encode(
+                tensor, chosen[tensor.name]
+            )
         else:
             arrays[tensor.name] = np.array(tensor.map())  # a mapping would keep its file open
         advance(tensor.size)
@@ -71,21 +83,47 @@ def _write_shard(
     return {name: array.nbytes for name, array in arrays.items()}
 
 
-def _quantization_config(config: Settings) -> dict[str, Any]:
+def _choose(tensors: list[StoredTensor], model: ModelConfig) -> dict[str, bool]:
+    """The tensors to quantise, and for each whether it is stored as [inputs, outputs]."""
+    named = {canonical_name(tensor.name, model.family): tensor for tensor in tensors if tensor.size}
+    chosen = {}
+    for name, tensor in named.items():
+        if _PROJECTION.fullmatch(name) and len(tensor.shape) == 2:
+            chosen[tensor.name] = False
+        elif is_expert_stack(name) and len(tensor.shape) == 3:
+            chosen[tensor.name] = is_stacked_by_inputs(named, name, model.hidden_size)
+    return chosen
+
+
+def _encode(tensor: StoredTensor, transposed: bool) -> tuple[HostArray, HostArray]:
+    """The codes and the scales of a matrix or of a stack of them, with the tensor's own axes."""
+    dtype, stacked = dtype_of(tensor), len(tensor.shape) == 3
+    codes, scales = [], []
+    for each in tensor.unstack(transposed) if stacked else [tensor]:
+        matrix = fp8.quantize(each.map())
+        if not fp8.is_finite(matrix):
+            raise damaged(tensor, "numbers that are not finite")
+        codes.append(matrix.codes.T if transposed else matrix.codes)
+        scales.append(matrix.scales.T if transposed else matrix.scales)
+    all_codes, all_scales = (np.array(parts) if stacked else parts[0] for parts in (codes, scales))
+    return all_codes.view(ml_dtypes.float8_e4m3fn), all_scales.astype(dtype)
+
+
+def _quantization_config(config: Settings, plain_matrices: list[str]) -> dict[str, Any]:
     number = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
         "weights": number | {"strategy": "channel", "dynamic": False},
         "input_activations": number | {"strategy": "token", "dynamic": True},
     }
-    vision = ["re:.*vision_tower.*", "re:.*multi_modal_projector.*"]
+    vision = ["re:.*vision_tower.*", "re:.*multi_modal_projector.*", "re:.*visual.*"]
     return {
         "quantization_config": {
             "quant_method": "compressed-tensors",
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": [HEAD, *(vision if "vision_config" in config else ())],
+            "ignore": [HEAD, *plain_matrices, *(vision if "vision_config" in config else ())],
         }
     }
 

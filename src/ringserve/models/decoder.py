@@ -2,21 +2,19 @@
 
 from dataclasses import dataclass
 
-from ringserve.backends.protocol import AttentionLayer, Link, Operators, Tensor, Weight
+from ringserve.backends.protocol import Link, Operators, Tensor, Weight
 from ringserve.models.config import ModelConfig
+from ringserve.models.layers import FeedForward, Mixer, Norm, Output, PerLayerEmbedding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention_norm: Weight
-    qkv: Weight
-    attention: AttentionLayer
-    attention_out: Weight
-    attention_out_norm: Weight | None
-    mlp_norm: Weight
-    gate_up: Weight
-    down: Weight
-    mlp_out_norm: Weight | None
+    mixer_norm: Norm
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: FeedForward
+    per_layer_embedding: PerLayerEmbedding | None = None
+    scalar: float | None = None  # multiplies the residual at the layer's end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,30 +32,31 @@ class Peers:
 class Decoder:
     config: ModelConfig
     peers: Peers
-    embedding: Weight | None  # only in the first stage
+    embedding: Weight | None  # in the first stage, and wherever layers have embeddings
+    embedding_scale: float
     layers: list[Layer]
-    final_norm: Weight
+    final_norm: Norm
     head: Weight | None  # only in the last stage
 
     def forward(self, ops: Operators) -> None:
-        config, eps, peers = self.config, self.config.norm_eps, self.peers
+        config, peers = self.config, self.peers
         if peers.receive:
             x = ops.exchange(peers.receive, None, config.hidden_size)
         else:
-            scale = config.hidden_size**0.5 if config.family.scaled_embeddings else 1.0
-            x = self._join(ops, ops.embed(self.embedding, scale))  # [tokens, hidden]
+            x = self._embed(ops)  # [tokens, hidden]
+        embeddings = self._embed(ops) if config.per_layer_input_size else None
         residual = None
         for layer in self.layers:
-            x, residual = ops.add_norm(x, residual, layer.attention_norm, eps)
-            qkv = ops.linear(x, layer.qkv)  # [tokens, (heads + 2 * KV heads) * head size]
-            queries = ops.rope_store(qkv, layer.attention)
-            x = ops.attention(queries, layer.attention)  # [tokens, heads * head size]
-            x = self._join(ops, ops.linear(x, layer.attention_out), layer.attention_out_norm)
-
-            x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
-            x = ops.gated_linear(x, layer.gate_up, config.activation)  # [tokens, intermediate]
-            x = self._join(ops, ops.linear(x, layer.down), layer.mlp_out_norm)
-        x, residual = ops.add_norm(x, residual, self.final_norm, eps)
+            x, residual = layer.mixer_norm.of_sum(ops, x, residual)
+            x = layer.mixer(ops, x)
+            x, residual = layer.feed_forward_norm.of_sum(ops, x, residual)
+            x = layer.feed_forward(ops, x, residual)
+            if layer.per_layer_embedding:
+                residual = ops.add(x, residual)
+                x = layer.per_layer_embedding(ops, residual, embeddings)
+            if layer.scalar is not None:
+                x, residual = ops.add(x, residual, layer.scalar), None
+        x, residual = self.final_norm.of_sum(ops, x, residual)
         if peers.send:
             ops.exchange(peers.send, residual)
             return
@@ -69,8 +68,5 @@ class Decoder:
             logits = ops.exchange(peers.gather_logits, logits, config.vocab_size)
         ops.sample(logits, config.logit_soft_cap)
 
-    def _join(self, ops: Operators, x: Tensor, norm: Weight | None = None) -> Tensor:
-        """Sum the ranks' parts of x, and norm the sum in the families that do."""
-        if self.peers.all_reduce:
-            x = ops.exchange(self.peers.all_reduce, x)
-        return x if norm is None else ops.add_norm(x, None, norm, self.config.norm_eps)[0]
+    def _embed(self, ops: Operators) -> Tensor:
+        return Output(self.peers.all_reduce)(ops, ops.embed(self.embedding, self.embedding_scale))

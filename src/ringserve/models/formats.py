@@ -6,7 +6,7 @@ from pathlib import Path
 from ringserve.config import CacheDtype, Dtype, EngineConfig
 from ringserve.errors import StartupError
 from ringserve.models.config import ModelConfig
-from ringserve.models.weights import DummyWeights, FusedWeights, SafetensorsWeights, WeightSource
+from ringserve.models.weights import DummyWeights, SafetensorsWeights, WeightSource
 
 # These values of --quantization quantise nothing: they say that the checkpoint is quantised.
 _STORED_METHODS = ("compressed-tensors", "modelopt", "fbgemm_fp8")
@@ -70,6 +70,4 @@ def open_weights(folder: Path, config: EngineConfig, model: ModelConfig) -> Weig
     to_fp8 = config.quantization == "fp8" and not model.has_fp8_weights
     if config.load_format == "dummy":
         return DummyWeights(model.fp8, to_fp8=to_fp8)
-    if model.family.fused_weights:
-        return FusedWeights(folder, model, to_fp8=to_fp8)
-    return SafetensorsWeights(folder, model.fp8, to_fp8=to_fp8)
+    return SafetensorsWeights(folder, model, to_fp8=to_fp8)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.protocol import FP8_MAX, Fp8Matrix, HostArray, HostMatrix
+from ringserve.backends.protocol import FP8_MAX, HostArray, HostMatrix, QuantizedMatrix
 
 GROUP_MULTIPLE = 16
 _SLAB = 1 << 16  # numbers encoded at a time, so that each pass finds them in the CPU's cache
@@ -32,13 +32,13 @@ def _codes_by_top_bits() -> npt.NDArray[np.uint8]:
     return np.array(np.where(down % 2, up, down) + 0x80 * np.signbit(values), dtype=np.uint8)
 
 
-def is_finite(matrix: Fp8Matrix) -> bool:
+def is_finite(matrix: QuantizedMatrix) -> bool:
     # The two codes for NaN are the largest signed and the largest unsigned byte.
     codes_are = matrix.codes.view(np.int8).max() < 0x7F and matrix.codes.max() < 0xFF
     return bool(codes_are and np.isfinite(matrix.scales).all())
 
 
-def quantize(matrix: HostArray) -> Fp8Matrix:
+def quantize(matrix: HostArray) -> QuantizedMatrix:
     """Encode with one scale for each output. A row that is not finite gets a scale that is not."""
     outputs, inputs = matrix.shape
     codes = np.empty((outputs, inputs), np.uint8)
@@ -53,14 +53,14 @@ def quantize(matrix: HostArray) -> Fp8Matrix:
             scales[rows] = np.maximum(exact, _SMALLEST_SCALE).astype(matrix.dtype)
             slab /= scales[rows]
             codes[rows] = encode(slab)
-    return Fp8Matrix(codes=codes, scales=scales, group=inputs, activations="dynamic")
+    return QuantizedMatrix(codes=codes, scales=scales, group=inputs, activations="dynamic")
 
 
-def widen(matrix: Fp8Matrix) -> npt.NDArray[np.float32]:
+def widen(matrix: QuantizedMatrix) -> npt.NDArray[np.float32]:
     return _VALUES[matrix.codes] * matrix.scales[:, np.arange(matrix.shape[1]) // matrix.group]
 
 
-def cut(matrix: Fp8Matrix, rows: slice, columns: slice) -> HostMatrix:
+def cut(matrix: QuantizedMatrix, rows: slice, columns: slice) -> HostMatrix:
     """The same weights for some rows and columns. Groups shrink until one starts at the cut."""
     codes, scales = matrix.codes[rows], matrix.scales[rows]
     start, stop, _ = columns.indices(matrix.shape[1])
@@ -75,9 +75,9 @@ def cut(matrix: Fp8Matrix, rows: slice, columns: slice) -> HostMatrix:
 
 
 def fuse(parts: Sequence[HostMatrix]) -> Sequence[HostMatrix]:
-    """Make matrices that share their input agree as `Fp8Matrix` asks. No weight changes."""
-    encoded = [part for part in parts if isinstance(part, Fp8Matrix)]
+    """Make matrices that share their input agree as `QuantizedMatrix` asks. No weight changes."""
+    encoded = [part for part in parts if isinstance(part, QuantizedMatrix)]
     if len(encoded) < len(parts) or len({(p.group, p.activations) for p in encoded}) > 1:
-        return [widen(part) if isinstance(part, Fp8Matrix) else part for part in parts]
+        return [widen(part) if isinstance(part, QuantizedMatrix) else part for part in parts]
     input_scale = max(part.input_scale for part in encoded)
     return [replace(part, input_scale=input_scale) for part in encoded]

@@ -33,7 +33,8 @@ def read_generation_config(
                 f"there is no {path}."
             )
         generation = Settings.read(path)
-    stops = _stop_ids(generation) + _stop_ids(Settings.read(folder / "config.json"))
+    config = Settings.read(folder / "config.json")
+    stops = _stop_ids(generation) + (_stop_ids(config) or _stop_ids(config.section("text_config")))
     defaults = {} if choice == "vllm" else _sampling_defaults(generation)
     return frozenset(token for token in stops if 0 <= token < vocab_size), defaults
 

@@ -20,7 +20,7 @@ class Fp8Scheme:
     activations: Literal["dynamic", "static"] | None = "dynamic"
     block: tuple[int, int] | None = None  # outputs and inputs under one scale
     targets: tuple[str, ...] = ()  # modules' names, or "re:" and a pattern
-    input_bound: float | None = None  # see `Fp8Matrix`
+    input_bound: float | None = None  # see `QuantizedMatrix`
 
 
 _MODELOPT_SCHEMES = {

@@ -1,7 +1,7 @@
 """RoPE's frequencies, for each kind of scaling and both spellings of config.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +14,14 @@ _Floats = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """A query at position p is multiplied by 1 + beta * ln(1 + p // period)."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     max_positions: int  # the context that the model was trained, or scaled, for
@@ -21,11 +29,24 @@ class Rope:
     varies_with_length: bool = False
     long_frequencies: tuple[float, ...] | None = None  # longrope's, past the threshold
     long_threshold: int | None = None
+    query_scaling: QueryScaling | None = None
 
 
 def read_rope(config: Settings, family: Family, layer_type: str, head_size: int) -> Rope:
-    params = _parameters(config, layer_type)
-    size = int(head_size * params.number("partial_rotary_factor", 1.0))
+    params = _parameters(config, family, layer_type)
+    rope = _read_frequencies(config, params, family, head_size)
+    if beta := params.optional_number("llama_4_scaling_beta"):
+        if 2 * len(rope.frequencies) < head_size:  # the factor is carried by the cosines and sines
+            raise params.invalid("partial_rotary_factor", "1 beside llama_4_scaling_beta")
+        period = params.count("original_max_position_embeddings")
+        return replace(rope, query_scaling=QueryScaling(beta, period))
+    return rope
+
+
+def _read_frequencies(config: Settings, params: Settings, family: Family, head_size: int) -> Rope:
+    kind = params.text("rope_type", params.text("type", "default"))
+    share = params.number("partial_rotary_factor", 1.0)
+    size = head_size if kind == "proportional" else int(head_size * share)
     if size % 2 or not 0 < size <= head_size:
         raise config.invalid("head_dim times partial_rotary_factor", "even, and within a head")
     theta = params.number("rope_theta", 1e4)
@@ -34,10 +55,12 @@ def read_rope(config: Settings, family: Family, layer_type: str, head_size: int)
     key = "original_max_position_embeddings"
     original = config.count(key) if key in config else params.count(key, context)
 
-    kind = params.text("rope_type", params.text("type", "default"))
     match family.rope_aliases.get(kind, kind):
         case "default":
             return Rope(tuple(base), context)
+        case "proportional":  # all pairs span the whole head, and the slowest do not turn
+            turns = np.arange(len(base)) < share * head_size // 2
+            return Rope(tuple(base * turns / params.number("factor", 1.0)), context)
         case "dynamic":
             # It equals the default up to `context`. Past that, each new token would change
             # the rotation of every cached key, so longer sequences are not served.
@@ -69,13 +92,15 @@ def read_rope(config: Settings, family: Family, layer_type: str, head_size: int)
             )
     raise StartupError(
         f"RoPE scaling {kind!r} in {config.path} is not supported; "
-        "linear, dynamic, llama3, yarn and longrope are."
+        "linear, dynamic, llama3, yarn, longrope and proportional are."
     )
 
 
-def _parameters(config: Settings, layer_type: str) -> Settings:
+def _parameters(config: Settings, family: Family, layer_type: str) -> Settings:
     """Transformers 5 keeps `rope_parameters`, perhaps by layer type; before, keys lay apart."""
     params = config.section("rope_parameters")
+    if "rope_parameters" not in config and "rope_scaling" not in config:
+        params = params.with_defaults(family.default_rope)
     if "full_attention" in params or "sliding_attention" in params:
         params = params.section(layer_type)
     if layer_type == "sliding_attention" and "rope_local_base_freq" in config:

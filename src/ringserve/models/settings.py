@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ class Settings:
 
     path: Path
     values: dict[str, Any]
+    # Every key that was looked up, here or in the sections and variants made from this object.
+    asked: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
@@ -33,19 +35,23 @@ class Settings:
         return cls(path, values)
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(key)
         return self.values.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
-        return Settings(self.path, defaults | self.values)
+        return replace(self, values=defaults | self.values)
+
+    def with_values(self, values: dict[str, Any]) -> "Settings":
+        return replace(self, values=self.values | values)
 
     def section(self, key: str) -> "Settings":
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
-        return Settings(self.path, values)
+        return replace(self, values=values)
 
     def text(self, key: str, default: str) -> str:
         value = self.get(key, default)
@@ -53,10 +59,14 @@ class Settings:
             raise self.invalid(key, "a string")
         return value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: float = math.inf
+    ) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < least:
             raise self.invalid(key, f"a whole number of at least {least}")
+        if value > most:
+            raise self.invalid(key, f"at most {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ringserve.config import CacheDtype, CacheLayout
+from ringserve.config import CacheDtype, CacheLayout, KvCacheSpec
 from ringserve.errors import StartupError
 from ringserve.models.config import ModelConfig
+from ringserve.models.layer_config import AttentionConfig, LayerGroup
 
 _INT8_GROUP = 32
 
@@ -15,63 +16,97 @@ _INT8_GROUP = 32
 class Shard:
     stage: int
     tensor_rank: int  # its place among the ranks of its stage
+    tensor_size: int
     layers: range
-    heads: range
-    kv_heads: range
-    mlp: range  # of the intermediate size
     vocabulary: range
+    embeds: bool  # whether it looks tokens up
+    mlp_unit: int  # MLPs are cut between quantisation groups, so they round as on one rank
 
-    def layers_of(self, model: ModelConfig, group: int) -> list[int]:
-        return [layer for layer in model.groups[group].layers if layer in self.layers]
+    def heads(self, attention: AttentionConfig) -> tuple[range, range]:
+        """Its query heads and its KV heads of a layer."""
+        runs = _split_heads(attention.num_heads, attention.num_kv_heads, self.tensor_size)
+        return runs[self.tensor_rank]
+
+    def mlp(self, intermediate_size: int) -> range:
+        """Its part of an MLP. Each expert is cut in the same way."""
+        whole, unit = range(intermediate_size), self.mlp_unit
+        while unit > 1 and len(whole) < unit * self.tensor_size:
+            unit //= 2
+        run = _split(range(math.ceil(len(whole) / unit)), self.tensor_size)[self.tensor_rank]
+        return whole[run.start * unit : run.stop * unit]
+
+    def layers_of(self, group: LayerGroup) -> list[int]:
+        return [layer for layer in group.layers if layer in self.layers]
 
     def layout(self, model: ModelConfig, whole: CacheLayout) -> CacheLayout:
         """The rank's part of every block. Blocks have the same numbers on all ranks."""
-        layers = max(len(self.layers_of(model, group)) for group in range(len(model.groups)))
-        return replace(whole, layers_per_group=layers, num_kv_heads=len(self.kv_heads))
+        groups = (
+            replace(
+                spec,
+                num_layers=len(self.layers_of(group)),
+                num_kv_heads=len(self.heads(model.layers[group.layers[0]].attention)[1]),
+            )
+            for group, spec in zip(model.groups, whole.groups, strict=True)
+        )
+        return replace(whole, groups=tuple(groups))
 
 
 def cache_layout(model: ModelConfig, block_size: int, dtype: CacheDtype) -> CacheLayout:
     """The whole model's cache, which is what the scheduler and users count in."""
-    return CacheLayout(
-        group_windows=tuple(group.window for group in model.groups),
-        layers_per_group=len(model.groups[0].layers),
-        num_kv_heads=model.num_kv_heads,
-        head_size=model.head_size,
-        block_size=block_size,
-        dtype=dtype,
+    groups = (
+        KvCacheSpec(
+            num_layers=len(group.layers),
+            num_kv_heads=group.num_kv_heads,
+            head_size=group.head_size,
+            window=group.window,
+        )
+        for group in model.groups
     )
+    return CacheLayout(tuple(groups), block_size, dtype)
 
 
 def plan_shards(model: ModelConfig, tensor_size: int = 1, pipeline_size: int = 1) -> list[Shard]:
     """One shard for each rank, stage by stage."""
-    most = min(model.num_heads, model.intermediate_size, model.vocab_size)
+    mlp_sizes = [layer.mlp_size for layer in model.layers if layer.mlp_size]
+    mlp_sizes += [layer.moe.intermediate_size for layer in model.layers if layer.moe]
+    most = min(model.num_heads, model.vocab_size, *mlp_sizes)
     if tensor_size > most:
         raise StartupError(
             f"--tensor-parallel-size {tensor_size} is more than this model's {most} attention "
             "heads; lower it, and use --pipeline-parallel-size for more ranks."
         )
-    if pipeline_size > model.num_layers:
-        raise StartupError(
-            f"--pipeline-parallel-size {pipeline_size} is more than this model's "
-            f"{model.num_layers} layers; lower it."
-        )
-    heads = _split_heads(model, tensor_size)
-    mlp = _split_mlp(model, tensor_size)
-    vocabulary = _split(range(model.vocab_size), tensor_size)
+    schemes = model.fp8.schemes if model.fp8 else ()
+    mlp_unit = math.lcm(_INT8_GROUP, *(scheme.block[1] for scheme in schemes if scheme.block))
     return [
         Shard(
             stage=stage,
             tensor_rank=rank,
+            tensor_size=tensor_size,
             layers=layers,
-            heads=heads[rank][0],
-            kv_heads=heads[rank][1],
-            mlp=mlp[rank],
-            vocabulary=vocabulary[rank],
+            vocabulary=vocabulary,
+            embeds=stage == 0 or model.per_layer_input_size > 0,
+            mlp_unit=mlp_unit,
         )
-        # The earlier stages take the spare layers, since the last has the output head to compute.
-        for stage, layers in enumerate(_split(range(model.num_layers), pipeline_size))
-        for rank in range(tensor_size)
+        for stage, layers in enumerate(_split_layers(model, pipeline_size))
+        for rank, vocabulary in enumerate(_split(range(model.vocab_size), tensor_size))
     ]
+
+
+def _split_layers(model: ModelConfig, stages: int) -> list[range]:
+    """The earlier stages take the spare layers, since the last has the output head to compute."""
+    layers = range(model.num_layers)
+    # Layers that share keys and values all lie in the last stage.
+    sources = [layer.attention.kv_source for layer in model.layers]
+    together = min((source for source in sources if source is not None), default=layers[-1])
+    if stages > together + 1:
+        raise StartupError(
+            f"--pipeline-parallel-size {stages} is more than the {together + 1} stages that this "
+            f"model's {len(layers)} layers can form; lower it."
+        )
+    runs = _split(layers, stages)
+    if runs[-1].start <= together:
+        return runs
+    return [*_split(layers[:together], stages - 1), layers[together:]]
 
 
 def _split(whole: range, parts: int) -> list[range]:
@@ -81,25 +116,14 @@ def _split(whole: range, parts: int) -> list[range]:
     return [whole[start:stop] for start, stop in pairwise(edges)]
 
 
-def _split_heads(model: ModelConfig, ranks: int) -> list[tuple[range, range]]:
+def _split_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
     """Each rank's query heads and KV heads. Its query heads always share its KV heads evenly."""
-    sharing = model.num_heads // model.num_kv_heads
-    if ranks <= model.num_kv_heads:
-        runs = _split(range(model.num_kv_heads), ranks)
+    sharing = heads // kv_heads
+    if ranks <= kv_heads:
+        runs = _split(range(kv_heads), ranks)
         return [(range(run.start * sharing, run.stop * sharing), run) for run in runs]
     return [
-        (heads, range(kv_head, kv_head + 1))
-        for kv_head, holders in enumerate(_split(range(ranks), model.num_kv_heads))
-        for heads in _split(range(kv_head * sharing, (kv_head + 1) * sharing), len(holders))
+        (own, range(kv_head, kv_head + 1))
+        for kv_head, holders in enumerate(_split(range(ranks), kv_heads))
+        for own in _split(range(kv_head * sharing, (kv_head + 1) * sharing), len(holders))
     ]
-
-
-def _split_mlp(model: ModelConfig, ranks: int) -> list[range]:
-    """Cut between int8's groups and FP8's blocks, so that numbers round as they do on one rank."""
-    schemes = model.fp8.schemes if model.fp8 else ()
-    unit = math.lcm(_INT8_GROUP, *(scheme.block[1] for scheme in schemes if scheme.block))
-    whole = range(model.intermediate_size)
-    while len(whole) < unit * ranks:
-        unit //= 2
-    runs = _split(range(math.ceil(len(whole) / unit)), ranks)
-    return [whole[run.start * unit : run.stop * unit] for run in runs]

@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int  # in the file
     size: int  # in bytes
+    transposed: bool = False  # the file holds it with its axes reversed
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
@@ -65,7 +66,19 @@ class StoredTensor:
         except (OSError, ValueError) as error:
             raise StartupError(f"Cannot read {self.path}: {error}.") from None
         values = np.frombuffer(pages, _TYPES[self.type], math.prod(self.shape), skipped)
-        return np.require(values.reshape(self.shape), requirements="A")
+        values = values.reshape(self.shape, order="F" if self.transposed else "C")
+        return np.require(values, requirements="A")
+
+    def unstack(self, transposed: bool) -> list["StoredTensor"]:
+        """The tensors along the first axis, each read as its transpose if `transposed`."""
+        count, *shape = self.shape
+        each = replace(
+            self,
+            shape=tuple(reversed(shape) if transposed else shape),
+            size=self.size // max(count, 1),
+            transposed=transposed,
+        )
+        return [replace(each, offset=self.offset + index * each.size) for index in range(count)]
 
     def unsupported(self) -> StartupError:
         return StartupError(

@@ -8,13 +8,14 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.protocol import Fp8Matrix, HostArray, HostMatrix
+from ringserve.backends.protocol import HostArray, HostMatrix, QuantizedMatrix
 from ringserve.config import Dtype
 from ringserve.errors import StartupError
 from ringserve.models import fp8
 from ringserve.models.config import ModelConfig
 from ringserve.models.quantization import Fp8Config, Fp8Scheme
 from ringserve.models.tensor_files import StoredTensor, list_tensors, weight_files
+from ringserve.models.tensor_names import find_in_fused, index_tensors
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head"
@@ -22,12 +23,16 @@ ALL = slice(None)
 
 _DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _DEFAULT_BLOCK = (128, 128)  # Transformers' own, where config.json states none
+_SAMPLED_ROWS = 256  # enough to tell an output head from a copy of the embedding
 
 
 class WeightSource(Protocol):
     """Shapes are those of the whole tensor; only `rows` and `columns` of it are read."""
 
     dtype: Dtype
+
+    def has_own_head(self) -> bool:
+        """Whether an output head is stored that is no copy of the embedding."""
 
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> HostArray:
         """A tensor that is never quantised. Of a vector, `rows` are kept."""
@@ -42,20 +47,23 @@ class WeightSource(Protocol):
 
 
 class SafetensorsWeights:
-    def __init__(
-        self, folder: Path, stored: Fp8Config | None = None, *, to_fp8: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, model: ModelConfig, *, to_fp8: bool = False) -> None:
         """Check every file's header, so that a bad last shard fails before the first is loaded."""
-        self._folder, self._stored, self._to_fp8 = folder, stored, to_fp8
-        # Gemma 3 keeps its text decoder under this prefix, beside the vision tower.
-        self.tensors = {
-            tensor.name.replace("language_model.", ""): tensor
-            for path in weight_files(folder)
-            for tensor in list_tensors(path)
-        }
+        self._folder, self._model, self._stored, self._to_fp8 = folder, model, model.fp8, to_fp8
+        stored = (tensor for path in weight_files(folder) for tensor in list_tensors(path))
+        self.tensors = index_tensors(stored, model)
         self.dtype = dtype_of(self._find(EMBEDDING))
 
+    def has_own_head(self) -> bool:
+        head, embedding = self.tensors.get(f"{HEAD}.weight"), self._find(EMBEDDING)
+        if head is None or head.shape != embedding.shape or head.type != embedding.type:
+            return False
+        return head.map()[:_SAMPLED_ROWS].tobytes() != embedding.map()[:_SAMPLED_ROWS].tobytes()
+
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> HostArray:
+        if name.endswith(".bias"):
+            module, outputs, rows = self._locate(name.removesuffix(".bias"), shape[0], rows)
+            name, shape = f"{module}.bias", (outputs,)
         tensor = self._find(name)
         dtype_of(tensor)
         return _checked(tensor, shape).map()[(rows, columns)[: len(shape)]]
@@ -63,6 +71,7 @@ class SafetensorsWeights:
     def matrix(
         self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
     ) -> HostMatrix:
+        module, outputs, rows = self._locate(module, outputs, rows)
         tensor = self._find(f"{module}.weight")
         matrix: HostMatrix
         if tensor.type == "F8_E4M3" and self._stored and self._stored.schemes:
@@ -73,7 +82,7 @@ class SafetensorsWeights:
             matrix = self.read(f"{module}.weight", outputs, inputs, rows=rows, columns=columns)
             if self._to_fp8 and module != HEAD:
                 matrix = fp8.quantize(matrix)
-        if isinstance(matrix, Fp8Matrix) and not fp8.is_finite(matrix):
+        if isinstance(matrix, QuantizedMatrix) and not fp8.is_finite(matrix):
             raise damaged(tensor, "numbers that are not finite")
         return matrix
 
@@ -86,7 +95,15 @@ class SafetensorsWeights:
 
         return scale("k"), scale("v")
 
-    def _read_fp8(self, module: str, tensor: StoredTensor, scheme: Fp8Scheme) -> Fp8Matrix:
+    def _locate(self, module: str, outputs: int, rows: slice) -> tuple[str, int, slice]:
+        """The same three for the module that holds these rows, which may be a fused one."""
+        if f"{module}.weight" not in self.tensors:
+            fused = find_in_fused(module, outputs, rows, self._model)
+            if fused and f"{fused[0]}.weight" in self.tensors:
+                return fused
+        return module, outputs, rows
+
+    def _read_fp8(self, module: str, tensor: StoredTensor, scheme: Fp8Scheme) -> QuantizedMatrix:
         outputs, inputs = tensor.shape
         # Despite its name, the second is a factor too.
         stored = self._find(f"{module}.weight_scale", f"{module}.weight_scale_inv")
@@ -94,6 +111,8 @@ class SafetensorsWeights:
         if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt stores block scales
             scales, stored = scales[:, 0, :, 0], replace(stored, shape=scales.shape[::2])
         height, group = scheme.block or _DEFAULT_BLOCK
+        if tensor.transposed:
+            height, group = group, height
         if scales.size == 1 or scales.shape in ((outputs,), (outputs, 1)):
             scales, group = np.broadcast_to(scales.reshape(-1, 1), (outputs, 1)), inputs
         else:
@@ -102,7 +121,7 @@ class SafetensorsWeights:
         input_scale = 1.0
         if scheme.activations == "static":
             input_scale = self._scalar(f"{module}.input_scale", f"{module}.activation_scale")
-        return Fp8Matrix(
+        return QuantizedMatrix(
             codes=tensor.map().view(np.uint8),
             scales=scales,
             group=min(group, inputs),
@@ -128,32 +147,6 @@ class SafetensorsWeights:
         )
 
 
-class FusedWeights(SafetensorsWeights):
-    """A checkpoint that stacks its projections, answering to the names of the separate ones."""
-
-    def __init__(self, folder: Path, config: ModelConfig, *, to_fp8: bool = False) -> None:
-        super().__init__(folder, config.fp8, to_fp8=to_fp8)
-        q, kv = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
-        mlp = config.intermediate_size
-        self._stacks = {  # the stack's name, the part's first row in it, and its rows in all
-            "q_proj": ("qkv_proj", 0, q + 2 * kv),
-            "k_proj": ("qkv_proj", q, q + 2 * kv),
-            "v_proj": ("qkv_proj", q + kv, q + 2 * kv),
-            "gate_proj": ("gate_up_proj", 0, 2 * mlp),
-            "up_proj": ("gate_up_proj", mlp, 2 * mlp),
-        }
-
-    def matrix(
-        self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
-    ) -> HostMatrix:
-        parent, _, part = module.rpartition(".")
-        if part in self._stacks:
-            stack, first, total = self._stacks[part]
-            kept = range(first, first + outputs)[rows]
-            module, outputs, rows = f"{parent}.{stack}", total, slice(kept.start, kept.stop)
-        return super().matrix(module, outputs, inputs, rows=rows, columns=columns)
-
-
 class DummyWeights:
     """Small random numbers, to measure speed and memory without a download."""
 
@@ -166,9 +159,13 @@ class DummyWeights:
         self._noise = noise.astype(np.float16)
         self._encoded = fp8.quantize(self._noise[None])
 
+    def has_own_head(self) -> bool:
+        return False
+
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> HostArray:
         kept = _kept(shape, rows, columns)
-        return np.ones(kept, np.float32) if "norm" in name else np.resize(self._noise, kept)
+        is_factor = "norm" in name or name.endswith(("scale", "scalar"))
+        return np.ones(kept, np.float32) if is_factor else _repeat(self._noise, kept)
 
     def matrix(
         self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
@@ -178,8 +175,8 @@ class DummyWeights:
         scheme = self._fp8.scheme_of(module)
         outputs, inputs = _kept((outputs, inputs), rows, columns)
         group = min(scheme.block[1], inputs) if scheme.block else inputs
-        return Fp8Matrix(
-            codes=np.resize(self._encoded.codes, (outputs, inputs)),
+        return QuantizedMatrix(
+            codes=_repeat(self._encoded.codes[0], [outputs, inputs]),
             scales=np.full((outputs, math.ceil(inputs / group)), self._encoded.scales[0, 0]),
             group=group,
             activations=scheme.activations,
@@ -187,6 +184,10 @@ class DummyWeights:
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0
+
+
+def _repeat(values: HostArray, shape: list[int]) -> HostArray:
+    return np.resize(values[: math.prod(shape)], shape)
 
 
 def _kept(shape: tuple[int, ...], *cuts: slice) -> list[int]:

@@ -157,8 +157,11 @@ class Plan:
 
 
 def describe_node(node: Node) -> dict[str, Any]:
+    parameters = node.setup.weights().parameters
     return {
         "model": node.setup.config.model,
+        "parameters": parameters.total,
+        "active_parameters": parameters.total_active,
         "hardware": node.hardware.name,
         "estimate": node.hardware.is_gpu,
         "memory_bandwidth": node.hardware.bandwidth / 1e9,
@@ -195,6 +198,8 @@ def node_assumptions(node: Node) -> list[str]:
         pool = f"the server's default, as a rule {DEFAULT_POOL_SHARE:.0%} of the free memory"
     if node.setup.config.kv_cache_memory_bytes:
         pool = "--kv-cache-memory-bytes"
+    if node.setup.weights().parameters.experts:
+        speed += " Tokens choose their experts evenly and independently."
     return [
         speed,
         f"The pool is {pool}. Rings leave room in it for one request of "

@@ -160,9 +160,12 @@ def _node_rows(node: Node) -> Rows:
             f"{_some(node.servers, 'server')} with --tensor-parallel-size {node.tensor_size}"
         )
         devices += f" and {node.pipeline_size} stages" * (node.pipeline_size > 1)
-    weights = size(node.setup.weights().total_bytes)
+    weights = node.setup.weights()
+    model = f"{node.setup.config.model}, {size(weights.total_bytes)} of {formats.weights} weights"
+    if (counts := weights.parameters).experts:
+        model += f"; {counts.total_active / 1e9:,.1f}B of {counts.total / 1e9:,.1f}B active"
     return [
-        ["Model", f"{node.setup.config.model}, {weights} of {formats.weights} weights"],
+        ["Model", model],
         ["Node", devices],
         ["Pool", f"{size(node.pool_bytes)} of {formats.cache_dtype} cache on a node"],
     ]

@@ -8,6 +8,7 @@ from ringserve.errors import StartupError
 from ringserve.models.checkpoint import resolve_model
 from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.formats import Formats
+from ringserve.models.parameters import Parameters
 from ringserve.models.sharding import Shard
 
 # Each is a folder in shapes/, named in lower case with a dash for the space.
@@ -44,30 +45,21 @@ def built_in_shape(key: str) -> ModelConfig:
 
 @dataclass(frozen=True)
 class Weights:
-    """One rank's matrices. Norms and biases, a thousandth of a model at most, are left out."""
+    """One rank's parameters, and the bytes that each takes."""
 
-    body: int  # parameters in the layers
-    head: int  # in the output head
-    body_bytes: int
-    head_bytes: int
-    embedding_bytes: int  # of a table that is not also the head; a step reads only its own rows
+    parameters: Parameters
+    layer_bytes: float  # of a parameter in the layers
+    table_bytes: float  # of one in an embedding or the output head, which FP8 leaves alone
 
     @classmethod
     def of(cls, model: ModelConfig, formats: Formats, shard: Shard) -> "Weights":
-        attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * model.head_size
-        body = len(shard.layers) * model.hidden_size * (attention + 3 * len(shard.mlp))
-        table = len(shard.vocabulary) * model.hidden_size
-        first, last = shard.layers.start == 0, shard.layers.stop == model.num_layers
         plain = 4 if formats.dtype == "float32" else 2
-        table_bytes = int(table * (_INT8_BYTES if formats.weights == "int8" else plain))
-        return cls(
-            body=body,
-            head=table * last,
-            body_bytes=int(body * {"int8": _INT8_BYTES, "fp8": 1}.get(formats.weights, plain)),
-            head_bytes=table_bytes * last,
-            embedding_bytes=table_bytes * (first and not (last and model.tied_embeddings)),
-        )
+        layer_bytes = {"int8": _INT8_BYTES, "fp8": 1}.get(formats.weights, plain)
+        table_bytes = _INT8_BYTES if formats.weights == "int8" else plain
+        return cls(Parameters.of(model, shard), layer_bytes, table_bytes)
 
     @property
     def total_bytes(self) -> int:
-        return self.body_bytes + self.head_bytes + self.embedding_bytes
+        counts = self.parameters
+        in_layers, in_tables = counts.dense + counts.experts, counts.head + counts.tables
+        return int(in_layers * self.layer_bytes + in_tables * self.table_bytes)

@@ -1,6 +1,5 @@
 """How long a step takes: each part waits for memory or for arithmetic, whichever is slower."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 from ringserve.config import CacheLayout
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats
+from ringserve.models.parameters import key_costs
 from ringserve.models.sharding import Shard
 from ringserve.planner.hardware import Hardware
 from ringserve.planner.shape import Weights
-from ringserve.step import UNBOUNDED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,27 +79,28 @@ class Timing:
 
         # A stage waits for its busiest rank.
         busiest = [
-            max(shards[first : first + self._tensor_size], key=lambda shard: len(shard.heads))
+            max(
+                shards[first : first + self._tensor_size],
+                key=lambda shard: len(shard.heads(model.layers[shard.layers.start].attention)[0]),
+            )
             for first in range(0, len(shards), self._tensor_size)
         ]
         weights = [Weights.of(model, formats, shard) for shard in busiest]
+        self._parameters = stages = [each.parameters for each in weights]
         reading = hardware.bandwidth * share.weight_reading
-        self._read_body = sum(each.body_bytes for each in weights) / reading
-        self._read_head = weights[-1].head_bytes / reading
+        self._read_parameter = weights[0].layer_bytes / reading
+        self._read_head = stages[-1].head * weights[-1].table_bytes / reading
         multiplying = rate(formats.weights) * share.weight_arithmetic
-        self._multiply_body = 2 * sum(each.body for each in weights) / multiplying
-        self._multiply_head = 2 * weights[-1].head / multiplying
+        self._multiply_body = 2 * sum(stage.active for stage in stages) / multiplying
+        self._multiply_head = 2 * stages[-1].head / multiplying
 
-        # For one key in one layer.
-        key_bytes = layout.block_bytes / layout.block_size / layout.layers_per_group
-        key_bytes *= len(busiest[0].kv_heads) / layout.num_kv_heads
-        self._read_key = key_bytes / (hardware.bandwidth * share.cache_reading)
+        reading = hardware.bandwidth * share.cache_reading
         attending = rate("int8" if layout.dtype == "int8" else formats.dtype)
-        key_operations = 4 * len(busiest[0].heads) * model.head_size
-        self._attend_key = key_operations / (attending * share.cache_arithmetic)
-        self._layers_by_window = Counter(
-            group.window or UNBOUNDED for group in model.groups for _ in group.layers
-        )
+        attending *= share.cache_arithmetic
+        self._key_seconds = {
+            window: (key_bytes / reading, operations / attending)
+            for window, (key_bytes, operations) in key_costs(model, layout.dtype, busiest).items()
+        }
 
     def step(self, work: Sequence[Work]) -> float:
         """Seconds until all of the work is through the last stage."""
@@ -109,16 +109,17 @@ class Timing:
         parts = min(self._stages, sequences)
         tokens = sum(each.sequences * each.tokens for each in work) / parts
         logits_requests = sum(each.sequences * each.samples for each in work) / parts
-        keys = pairs = 0.0
-        for window, layers in self._layers_by_window.items():
+        reading = attending = 0.0
+        for window, (read_key, attend_key) in self._key_seconds.items():
             for count, context, _, alike in work:
-                keys += layers * alike * min(context, window + count - 1)
-                pairs += layers * alike * count * min(context - (count - 1) / 2, window)
+                reading += read_key * alike * min(context, window + count - 1)
+                attending += attend_key * alike * count * min(context - (count - 1) / 2, window)
+        parameters_read = sum(stage.read_by(tokens) for stage in self._parameters)
         share = self.efficiency
         return (
-            max(self._read_body, tokens * self._multiply_body)
+            max(parameters_read * self._read_parameter, tokens * self._multiply_body)
             + (logits_requests and max(self._read_head, logits_requests * self._multiply_head))
-            + max(keys * self._read_key, pairs * self._attend_key) / parts
+            + max(reading, attending) / parts
             + self._exchange(tokens)
             + share.per_step
             + share.per_layer * self._num_layers

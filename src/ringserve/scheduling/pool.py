@@ -60,9 +60,9 @@ class BlockPool:
         self._freed += blocks
         self.blocks_zeroed += len(blocks)
 
-    def copy(self, sources: list[int], targets: list[int]) -> None:
+    def copy(self, sources: list[int], targets: list[int], group: int = 0) -> None:
         if sources:
-            self._edits.append(CopySlots(sources, targets))
+            self._edits.append(CopySlots(sources, targets, group))
 
     def take_edits(self) -> list[CacheEdit]:
         edits, self._edits = self._edits, []

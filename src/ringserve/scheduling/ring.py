@@ -185,21 +185,23 @@ class Ring:
         self._next_slot = self.shape.sinks
         for handle, span in self._pins.items():
             if span.slot != self._next_slot:
-                for group in self.groups:
+                for number, group in enumerate(self.groups):
                     if group.kept:
                         self.pool.copy(
                             self._slots(group.kept, span.slot, len(span)),
                             self._slots(group.kept, self._next_slot, len(span)),
+                            number,
                         )
                 self._pins[handle] = replace(span, slot=self._next_slot)
             self._next_slot += len(span)
 
     def _store(self, span: Span, start: int, end: int) -> None:
-        for group in self.groups:
+        for number, group in enumerate(self.groups):
             if group.kept:
                 self.pool.copy(
                     self._slots(group.ring, start, end - start),
                     self._slots(group.kept, span.slot + start - span.start, end - start),
+                    number,
                 )
 
     def _slots(self, blocks: "array[int]", first: int, count: int) -> list[int]:

@@ -2,10 +2,11 @@
 
 from tests.backends.cases.attention import AttentionCases
 from tests.backends.cases.cache import CacheCases
+from tests.backends.cases.experts import ExpertCases
 from tests.backends.cases.products import ProductCases
 from tests.backends.cases.rows import RowCases
 from tests.backends.cases.sampling import SamplingCases
 
 
-class OperatorCases(RowCases, ProductCases, AttentionCases, CacheCases, SamplingCases):
+class OperatorCases(RowCases, ProductCases, ExpertCases, AttentionCases, CacheCases, SamplingCases):
     pass

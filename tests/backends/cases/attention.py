@@ -1,5 +1,7 @@
 """RoPE, storing and attention over segments."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,7 +33,7 @@ class AttentionCases:
             tolerance = _tolerance(subject, cache_dtype)
             _compare(subject, scene, conversation(scene), scene.qkv, tolerance)
 
-    @pytest.mark.parametrize("head_size", [8, 96, 256])
+    @pytest.mark.parametrize("head_size", [8, 96, 256, 512])
     def test_attention_at_a_head_size(self, subject, head_size):
         scene = Scene(np.random.default_rng(head_size), subject.dtype, head_size=head_size)
         sequence = Sequence(scene, 71)
@@ -53,9 +55,39 @@ class AttentionCases:
 
             _compare(subject, scene, conversation(scene), make_qkv, 1e-4 + 2 * subject.rounding)
 
-    def test_probes_report_each_keys_share(self, subject):
+    @pytest.mark.parametrize(
+        "feature", [{"uses_rope": False}, {"sink_logits": True}, {"value_norm": True}], ids=str
+    )
+    def test_attention_with_a_familys_feature(self, subject, feature):
         for rng in subject.generators():
-            scene = Scene(rng, subject.dtype, groups=1, head_size=32)
+            scene = Scene(rng, subject.dtype, head_size=32, **feature)
+            tolerance = _tolerance(subject, subject.dtype)
+            _compare(subject, scene, conversation(scene), scene.qkv, tolerance)
+
+    def test_a_layer_reads_the_keys_and_values_of_another(self, subject):
+        scene = Scene(np.random.default_rng(0), subject.dtype, head_size=32, normed=True)
+        width = scene.heads * scene.head_size
+
+        def build(backend):
+            owner = scene.layer(backend)
+            sharer = replace(owner, shares_kv=True, key_norm=None)
+
+            def forward(ops, rig):
+                for layer, name, size in ((owner, "qkv", scene.width), (sharer, "q", width)):
+                    queries = ops.rope_store(rig.feed(ops, name, size), layer)
+                    rig.tap(ops, name, ops.attention(queries, layer))
+
+            return forward
+
+        rig, sequence = subject.rig(build, **scene.cache), Sequence(scene, 41)
+        for count in (40, 1):
+            qkv = scene.qkv(count)
+            outputs = rig.run(scene.step(sequence.chunk(count)), qkv=qkv, q=qkv[:, :width])
+            assert outputs["q"].any() and np.array_equal(outputs["q"], outputs["qkv"])
+
+    def test_probes_report_each_keys_share(self, subject):
+        for seed, rng in enumerate(subject.generators()):
+            scene = Scene(rng, subject.dtype, groups=1, head_size=32, sink_logits=seed % 2 == 0)
             rigs = subject.beside_reference(scene.build, **scene.cache)
             for step in conversation(scene, probe=True):
                 qkv = scene.qkv(count_tokens(step))

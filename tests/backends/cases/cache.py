@@ -1,10 +1,15 @@
 """Edits of the pool."""
 
+from array import array
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from ringserve.step import Chunk, Segment, Step
 from tests.backends.cases.products import FINITE_CODES, decode
 from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence
+from tests.backends.rig import assert_within
 
 
 def _slots(sequence, size):
@@ -51,11 +56,51 @@ class CacheCases:
             original, copy = Sequence(scene, 30), Sequence(scene, 33)
             rig.run(scene.step(original.chunk(29)), qkv=scene.qkv(29))
             # Three slots too high at first, and then down over themselves.
-            copy.position = 32
+            copy.position, group = 32, scene.groups - 1
             slots = _slots(copy, scene.block_size)
-            rig.backend.copy_slots(_slots(original, scene.block_size), slots[3:])
-            rig.backend.copy_slots(slots[3:], slots[:-3])
+            rig.backend.copy_slots(_slots(original, scene.block_size), slots[3:], group)
+            rig.backend.copy_slots(slots[3:], slots[:-3], group)
             copy.position = 29
             qkv = np.repeat(scene.qkv(1), 2, axis=0)
             y = rig.run(scene.step(original.chunk(1), copy.chunk(1)), qkv=qkv)["y"]
             assert np.array_equal(y[0], y[1])
+
+    @pytest.mark.parametrize("cache_dtype", ["int8", "float16"])
+    def test_groups_of_other_shapes_share_one_pool(self, subject, cache_dtype):
+        """Their blocks alternate, and neither steps nor edits of one group touch the other's."""
+        subject.need(cache_dtype)
+        rng, alike = np.random.default_rng(0), {"block_size": 16, "groups": 1, "window": None}
+        scenes = [
+            Scene(rng, cache_dtype, head_size=size, kv_heads=heads, **alike)
+            for size, heads in ((64, 1), (32, 3))
+        ]
+        groups = tuple(scene.cache["layout"].groups[0] for scene in scenes)
+        layout = replace(scenes[0].cache["layout"], groups=groups)
+
+        def build(backend):
+            layers = [replace(scene.layer(backend), group=n) for n, scene in enumerate(scenes)]
+
+            def forward(ops, rig):
+                for name, scene, layer in zip("ab", scenes, layers, strict=True):
+                    queries = ops.rope_store(rig.feed(ops, name, scene.width), layer)
+                    rig.tap(ops, name, ops.attention(queries, layer))
+
+            return forward
+
+        def step(first_block, position, count):
+            tables = [array("i", range(first_block + n, first_block + 6, 2)) for n in range(2)]
+            segments = [[Segment(table, 0, position + count, position)] for table in tables]
+            return Step(chunks=[Chunk([0] * count, position, segments)])
+
+        prompt, last = ({n: s.qkv(k) for n, s in zip("ab", scenes, strict=True)} for k in (40, 1))
+        outputs = []
+        for rig in subject.beside_reference(build, layout=layout, num_blocks=12):
+            rig.run(step(0, 0, 40), **prompt)
+            for group in range(2):
+                slots = [(group + i // 16 * 2) * 16 + i % 16 for i in range(40)]
+                rig.backend.copy_slots(slots, [slot + 6 * 16 for slot in slots], group)
+            rig.backend.zero_blocks(range(6))
+            assert rig.backend.read_blocks(range(6)) == bytes(6 * layout.block_bytes)
+            outputs.append(rig.run(step(6, 40, 1), **last))
+        for name in "ab":
+            assert_within(outputs[0][name], outputs[1][name], 0.07)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ringserve.backends.protocol import Fp8Matrix
+from ringserve.backends.protocol import QuantizedMatrix
 from tests.backends.rig import ROUNDING, assert_within, normal, pick, plain_step
 
 WEIGHT_FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8"]
@@ -30,7 +30,7 @@ class Matmul:
         sizes = [sizes[0]] * 2 if activation else sizes
         if weights == "fp8":
             group = pick(rng, self.inputs, self.inputs, 16, 48, 128)
-            self.parts = [_fp8_matrix(rng, size, self.inputs, group) for size in sizes]
+            self.parts = [fp8_matrix(rng, size, self.inputs, group) for size in sizes]
         else:
             self.parts = [normal(rng, size, self.inputs, scale=self.inputs**-0.5) for size in sizes]
         self.bias = None if activation else pick(rng, None, normal(rng, sum(sizes)))
@@ -67,13 +67,15 @@ class Matmul:
         return self.error * (1.2 * gate_size * up + up_size * gate)
 
 
-def _fp8_matrix(rng, outputs, inputs, group):
+def fp8_matrix(rng, outputs, inputs, group):
     scales = rng.uniform(1e-4, 1e-3, (outputs, -(-inputs // group))).astype(np.float32)
-    return Fp8Matrix(codes=rng.choice(FINITE_CODES, (outputs, inputs)), scales=scales, group=group)
+    return QuantizedMatrix(
+        codes=rng.choice(FINITE_CODES, (outputs, inputs)), scales=scales, group=group
+    )
 
 
 def _widen(matrix):
-    if not isinstance(matrix, Fp8Matrix):
+    if not isinstance(matrix, QuantizedMatrix):
         return matrix
     return decode(matrix.codes) * matrix.scales.repeat(matrix.group, 1)[:, : matrix.shape[1]]
 
@@ -107,7 +109,7 @@ class ProductCases:
             first = Matmul(rng, subject, weights, "silu")
             width = len(first.parts[0])
             down = normal(rng, 40, width)
-            down = _fp8_matrix(rng, 40, width, width) if weights == "fp8" else down
+            down = fp8_matrix(rng, 40, width, width) if weights == "fp8" else down
 
             def build(backend, first=first, down=down):
                 gate_up, second = backend.load_gated(*first.parts), backend.load_linear([down])
@@ -129,7 +131,7 @@ class ProductCases:
         subject.need("fp8")
         subject.need(dtype)
         codes = np.stack([np.roll(FINITE_CODES, shift) for shift in range(32)], axis=1)
-        matrix = Fp8Matrix(codes=codes, scales=np.ones((len(codes), 1), np.float32), group=32)
+        matrix = QuantizedMatrix(codes=codes, scales=np.ones((len(codes), 1), np.float32), group=32)
 
         def build(backend):
             weight = backend.load_linear([matrix])

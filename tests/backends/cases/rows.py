@@ -50,6 +50,19 @@ class RowCases:
                 bound = (4 * subject.rounding + 1e-6) * (np.abs(expected[name]) + 1e-3)
                 assert_within(actual[name], expected[name], bound)
 
+    @pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
+    def test_add_and_gate(self, subject, activation):
+        for rng in subject.generators():
+            x, y = normal(rng, 2, rng.integers(1, 40), pick(rng, 7, 64, 100, 576), scale=3)
+
+            def forward(ops, rig, width=x.shape[1]):
+                x, y = rig.feed(ops, "x", width), rig.feed(ops, "y", width)
+                rig.tap(ops, "z", ops.gate(x, y, activation) if activation else ops.add(x, y, 0.3))
+
+            rigs = subject.beside_reference(lambda _, forward=forward: forward)
+            actual, expected = (rig.run(plain_step([0] * len(x)), x=x, y=y)["z"] for rig in rigs)
+            assert_within(actual, expected, (4 * subject.rounding + 1e-6) * (np.abs(expected) + 9))
+
     def test_select_rows(self, subject):
         def forward(ops, rig):
             rig.tap(ops, "x", ops.select_rows(rig.feed(ops, "x", 70)))

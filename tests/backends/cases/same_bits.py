@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.backends.cases.experts import Moe
 from tests.backends.cases.products import WEIGHT_FORMATS, Matmul
 from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence
 from tests.backends.rig import normal, pick
@@ -37,6 +38,17 @@ class SameBitsCases:
             for count in range(1, 15):
                 rows = rng.permutation(len(whole))[:count]
                 assert product.run(rig, rows).tobytes() == whole[rows].tobytes()
+
+    @pytest.mark.parametrize("weights", ["bfloat16", "int8", "fp8"])
+    def test_a_tokens_experts_ignore_the_batch_and_the_threads(self, subject, weights):
+        for rng in subject.generators():
+            moe = Moe(rng, subject, weights)
+            moe.x, moe.seen = normal(rng, 2, 150, moe.hidden)
+            whole = moe.run(replace(subject, threads=3).rig(moe.build, **moe.options))
+            rig = replace(subject, threads=1).rig(moe.build, **moe.options)
+            for count in (1, 2, 7, 40):
+                rows = rng.permutation(len(whole))[:count]
+                assert moe.run(rig, rows).tobytes() == whole[rows].tobytes()
 
     @pytest.mark.parametrize("cache_dtype", CACHE_FORMATS)
     def test_attention_ignores_chunks_blocks_neighbours_and_threads(self, subject, cache_dtype):

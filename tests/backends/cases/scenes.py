@@ -5,9 +5,9 @@ from array import array
 import numpy as np
 
 from ringserve.backends.protocol import AttentionLayer
-from ringserve.config import CacheLayout
 from ringserve.step import UNBOUNDED, Chunk, Segment, Step
 from tests.backends.rig import MAX_TOKENS, normal, pick
+from tests.support.layouts import uniform_layout
 
 CACHE_FORMATS = ["float32", "float16", "bfloat16", "int8", "fp8"]
 POOL_TOKENS = 4096
@@ -28,12 +28,15 @@ class Scene:
             "window": pick(rng, None, None, 9, 150),
             "normed": pick(rng, False, False, True),
             "groups": pick(rng, 1, 2),
+            "uses_rope": True,
+            "sink_logits": False,
+            "value_norm": False,
         }
         vars(self).update(choices | fixed)
         self.heads = self.kv_heads * self.sharing
         self.width = (self.heads + 2 * self.kv_heads) * self.head_size
         windows = (*[None] * (self.groups - 1), self.window)
-        layout = CacheLayout(
+        layout = uniform_layout(
             windows, 2, self.kv_heads, self.head_size, self.block_size, cache_dtype
         )
         self.cache = {
@@ -47,9 +50,10 @@ class Scene:
         runs = np.array_split(np.arange(self.cache["num_blocks"]), 9)
         self._free = np.concatenate([*map(runs.__getitem__, rng.permutation(8)), runs[8]]).tolist()
 
-    def build(self, backend):
+    def layer(self, backend):
         norms = [backend.load_vector(norm) if self.normed else None for norm in self._norms]
-        layer = AttentionLayer(
+        sinks = np.linspace(-2, 4, self.heads, dtype=np.float32)
+        return AttentionLayer(
             group=self.groups - 1,
             index=1,
             num_heads=self.heads,
@@ -59,8 +63,14 @@ class Scene:
             query_norm=norms[0],
             key_norm=norms[1],
             norm_eps=1e-5,
+            value_norm=backend.load_vector(self._norms[0]) if self.value_norm else None,
+            uses_rope=self.uses_rope,
+            sink_logits=backend.load_vector(sinks) if self.sink_logits else None,
             **self.scales,
         )
+
+    def build(self, backend):
+        layer = self.layer(backend)
 
         def forward(ops, rig):
             queries = ops.rope_store(rig.feed(ops, "qkv", self.width), layer)

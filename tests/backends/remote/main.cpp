@@ -120,18 +120,19 @@ void answer(std::string_view method, Executor& self, Message& in) {
   if (method == "weight_bytes") return send_number(self.weight_bytes());
   if (method == "read_blocks") return send("done", {self.cache().read_blocks(in.array<int64_t>())});
   if (method == "add_matrix") {
-    return send_number(Call{in.number(), in.number(), in.number(), in.number(), in.number()}.on(
-        [&](auto... arguments) { return self.add_matrix(arguments...); }));
+    return send_number(Call{in.text(), in.number(), in.number(), in.number(), in.number(),
+                            in.number(), in.number()}
+                           .on([&](auto... arguments) { return self.add_matrix(arguments...); }));
   }
   if (method == "fill_matrix") {
     Call{in.number(), in.number(), in.number(), in.text(), in.array<std::byte>(), in.array<float>()}
         .on([&](auto... arguments) { self.fill_matrix(arguments...); });
   } else if (method == "allocate_cache") {
-    const std::string_view format = in.text();
-    self.allocate_cache(format, {in.number(), in.number(), in.number(), in.number(), in.number()});
+    Call{in.text(), in.number(), in.number(), in.array<KvCacheSpec>()}.on(
+        [&](auto... arguments) { self.allocate_cache(arguments...); });
   } else if (method == "copy_slots") {
-    const auto sources = in.array<int64_t>();
-    self.cache().copy_slots(sources, in.array<int64_t>());
+    Call{in.array<int64_t>(), in.array<int64_t>(), in.number()}.on(
+        [&](auto... arguments) { self.cache().copy_slots(arguments...); });
   } else if (method == "zero_blocks") {
     self.cache().zero_blocks(in.array<int64_t>());
   } else if (method == "set_plan") {

@@ -9,14 +9,16 @@ import numpy as np
 from ringserve.backends.cpu import _native
 from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
 from ringserve.backends.cpu.native_step import NativeStep
-from ringserve.backends.cpu.plan import LinkCall, Matrix, Recorder, Vector
+from ringserve.backends.cpu.operations import Experts, LinkCall, Matrix, Vector
+from ringserve.backends.cpu.plan import Recorder
 from ringserve.backends.protocol import (
     BackendOptions,
     Batch,
-    Fp8Matrix,
     HostArray,
+    HostExpert,
     HostMatrix,
     Operators,
+    QuantizedMatrix,
 )
 from ringserve.config import CacheLayout
 from ringserve.errors import StartupError
@@ -33,10 +35,11 @@ class CpuBackend:
     def __init__(self, options: BackendOptions) -> None:
         kernel_set = choose_kernel_set()
         threads = default_threads() if options.threads is None else options.threads
+        self._format = options.quantization or options.dtype  # of matrices that arrive as floats
         try:
             self._executor = _native.Executor(
                 kernel_set,
-                options.quantization or options.dtype,
+                self._format,
                 threads,
                 options.max_tokens,
                 options.max_logits_requests,
@@ -64,33 +67,39 @@ class CpuBackend:
         return Vector(index, values.size)
 
     def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Matrix:
-        outputs = sum(len(part) for part in parts)
-        if bias is not None and bias.size != outputs:
-            raise ValueError("a bias needs one value for each output")
-        matrix = self._add_matrix(outputs, parts[0], gated=False, bias=bias)
-        first_output = 0
-        for part in parts:
-            self._fill(matrix, part, first_output, up=False)
-            first_output += len(part)
-        return matrix
+        return self._load_stacked(self._format, parts, bias)
 
-    def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Matrix:
+    def load_gated(self, gate: HostMatrix, up: HostMatrix, bias: HostArray | None = None) -> Matrix:
         if gate.shape != up.shape:
             raise ValueError("a gate and its up projection need the same shape")
-        matrix = self._add_matrix(len(gate), gate, gated=True, bias=None)
+        biases = (None, None) if bias is None else (bias[: len(gate)], bias[len(gate) :])
+        matrix = self._add_matrix(self._format, len(gate), gate, *biases, gated=True)
         self._fill(matrix, gate, 0, up=False)
         self._fill(matrix, up, 0, up=True)
         return matrix
+
+    def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Matrix:
+        return self._load_stacked("float32", [weight], bias)
+
+    def load_experts(self, count: int, read: Callable[[int], HostExpert]) -> Experts:
+        pairs = [
+            (
+                self.load_gated(each.gate, each.up, each.gate_up_bias),
+                self.load_linear([each.down], each.down_bias),
+            )
+            for each in map(read, range(count))
+        ]
+        if len({(matrix.outputs, matrix.inputs) for pair in pairs for matrix in pair}) > 2:
+            raise ValueError("a layer's experts need the same shape")
+        return Experts(*pairs[0], count)
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         try:
             self._executor.allocate_cache(
                 layout.dtype,
                 num_blocks,
-                layout.layers_per_group,
-                layout.num_kv_heads,
-                layout.head_size,
                 layout.block_size,
+                np.array([(g.num_layers, g.num_kv_heads, g.head_size) for g in layout.groups], "i"),
             )
         except ValueError as error:
             raise StartupError(
@@ -140,8 +149,8 @@ class CpuBackend:
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         self._executor.zero_blocks(blocks)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._executor.copy_slots(sources, targets)
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
+        self._executor.copy_slots(sources, targets, group)
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._executor.read_blocks(blocks)
@@ -154,27 +163,53 @@ class CpuBackend:
     ) -> None:
         self._exchanges[index](rows, source, target)
 
-    def _add_matrix(
-        self, outputs: int, like: HostMatrix, *, gated: bool, bias: HostArray | None
+    def _load_stacked(
+        self, number_format: str, parts: Sequence[HostMatrix], bias: HostArray | None
     ) -> Matrix:
-        inputs = like.shape[1]
-        scale_group = like.group if isinstance(like, Fp8Matrix) else 0
+        matrix = self._add_matrix(number_format, sum(map(len, parts)), parts[0], bias)
+        first_output = 0
+        for part in parts:
+            self._fill(matrix, part, first_output, up=False)
+            first_output += len(part)
+        return matrix
+
+    def _add_matrix(
+        self,
+        input_format: str,
+        outputs: int,
+        like: HostMatrix,
+        bias: HostArray | None,
+        up_bias: HostArray | None = None,
+        *,
+        gated: bool = False,
+    ) -> Matrix:
+        """Floats are converted to `input_format`. A quantised matrix keeps its own format."""
+        inputs, biases = like.shape[1], (bias, up_bias)
+        if any(each is not None and each.size != outputs for each in biases):
+            raise ValueError("a bias needs one value for each output")
+        stored = (
+            (like.format, like.group) if isinstance(like, QuantizedMatrix) else (input_format, 0)
+        )
         try:
-            bias_index = -1 if bias is None else self.load_vector(bias).index
-            index = self._executor.add_matrix(outputs, inputs, gated, bias_index, scale_group)
+            bias_index, up_index = (-1 if b is None else self.load_vector(b).index for b in biases)
+            index = self._executor.add_matrix(
+                stored[0], outputs, inputs, gated, bias_index, up_index, stored[1]
+            )
         except MemoryError:
             raise StartupError(
                 "The weights do not fit in memory; use --quantization int8 or a smaller model."
             ) from None
         self.weight_bytes = self._executor.weight_bytes()
-        return Matrix(index, outputs, inputs, gated)
+        return Matrix(index, outputs, inputs, gated, input_format)
 
     def _fill(self, matrix: Matrix, part: HostMatrix, first_output: int, *, up: bool) -> None:
         if part.shape[1:] != (matrix.inputs,):
             raise ValueError("stacked matrices need the same number of inputs")
+        name: str
         scales: HostArray = np.empty(0, np.float32)
-        if isinstance(part, Fp8Matrix):
-            name, values, scales = "fp8", part.codes, np.ascontiguousarray(part.scales, np.float32)
+        if isinstance(part, QuantizedMatrix):
+            name, values = part.format, part.codes
+            scales = np.ascontiguousarray(part.scales, np.float32)
         else:
             name, values = part.dtype.name, part
         source = np.ascontiguousarray(values).view(np.uint8)  # bfloat16 exports no buffer itself

@@ -1,65 +1,20 @@
-"""Records a forward pass as the operations of csrc/plan.h, and gives its tensors buffers."""
+"""Records a forward pass as native operations, and gives its tensors buffers."""
 
-import struct
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import get_args
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
-from ringserve.backends.protocol import Activation, AttentionLayer, Link
+from ringserve.backends.cpu.operations import (
+    NONE,
+    Buffer,
+    Experts,
+    Kind,
+    LinkCall,
+    Matrix,
+    Operation,
+    Vector,
+)
+from ringserve.backends.protocol import Activation, AttentionLayer, ClampedSwiglu, Link, Router
 from ringserve.config import CacheLayout
-
-_OPERATION = struct.Struct("16q5d")
-_NONE = -1
-
-
-class Kind(IntEnum):
-    EMBED = 0
-    ADD_NORM = 1
-    LINEAR = 2
-    ROPE_STORE = 3
-    ATTENTION = 4
-    SELECT_ROWS = 5
-    SAMPLE = 6
-    EXCHANGE = 7
-
-
-@dataclass(frozen=True)
-class Vector:
-    index: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Matrix:
-    index: int
-    outputs: int
-    inputs: int
-    gated: bool
-
-
-@dataclass(frozen=True)
-class LinkCall:
-    index: int
-    link: Link
-    source_width: int
-    target_width: int
-
-    def __call__(self, rows: int, source: memoryview | None, target: memoryview) -> None:
-        self.link(
-            None if source is None else _view(source, rows, self.source_width),
-            _view(target, rows, self.target_width),
-        )
-
-
-@dataclass(eq=False)
-class Buffer:
-    """One form of a tensor. It is computed only if something reads it."""
-
-    last_read: int = _NONE  # the operation's index
-    index: int = _NONE
 
 
 @dataclass(frozen=True)
@@ -67,51 +22,14 @@ class Tensor:
     width: int
     selected: bool  # has a row for each logits request, not for each token
     floats: Buffer
-    packed: Buffer | None  # as a product reads it; None once the floats have changed in place
+    producer: Operation | None = None  # None once the floats have changed in place
+    packed: dict[str, Buffer] = field(default_factory=dict)  # as matmuls read it, by their format
 
 
-@dataclass(kw_only=True)
-class Operation:
-    kind: Kind
-    source: Tensor | None = None
-    residual: Tensor | None = None
-    result: Tensor | None = None
-    weight: Vector | Matrix | LinkCall | None = None
-    activation: Activation = "silu"
-    layer: AttentionLayer | None = None
-    scale: float = 1.0
-    eps: float = 0.0
-    soft_cap: float | None = None
-
-    @property
-    def reads(self) -> tuple[Buffer | None, Buffer | None]:
-        residual = self.residual.floats if self.residual else None
-        if self.source is None:
-            return None, residual
-        return self.source.packed if self.kind == Kind.LINEAR else self.source.floats, residual
-
-    @property
-    def writes(self) -> tuple[Buffer | None, Buffer | None]:
-        return (self.result.floats, self.result.packed) if self.result else (None, None)
-
-    def encode(self) -> bytes:
-        shaped = self.result or self.source
-        layer = self.layer
-        norms = (layer.query_norm, layer.key_norm) if layer else (None, None)
-        named = (*self.reads, *self.writes, self.weight, *norms)
-        return _OPERATION.pack(
-            self.kind,
-            shaped is not None and shaped.selected,
-            self.source.width if self.source else 0,
-            self.result.width if self.result else 0,
-            *(item.index if item else _NONE for item in named),
-            get_args(Activation).index(self.activation),
-            *((layer.group, layer.index, layer.num_heads, layer.window or 0) if layer else [0] * 4),
-            self.scale,
-            self.eps,
-            self.soft_cap or 0.0,
-            *((layer.key_scale, layer.value_scale) if layer else (1, 1)),
-        )
+@dataclass(frozen=True)
+class Routing:
+    router: Router
+    choices: Tensor
 
 
 class Recorder:
@@ -125,141 +43,171 @@ class Recorder:
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
         _require(not table.gated, "a gated matrix is no embedding")
-        result = _new_tensor(table.inputs, selected=False)
-        self._record(Operation(kind=Kind.EMBED, result=result, weight=table, scale=scale))
-        return result
+        return self._produce(Kind.EMBED, None, table.inputs, weight=table, scale=scale)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Vector, eps: float
     ) -> tuple[Tensor, Tensor]:
-        total = residual or x
-        _require(x.width == total.width == weight.size, "a norm's widths differ")
-        _require(x.selected == total.selected, "a norm's inputs have different rows")
-        result = _new_tensor(x.width, x.selected)
-        self._record(
-            Operation(
-                kind=Kind.ADD_NORM,
-                source=x,
-                residual=residual,
-                result=result,
-                weight=weight,
-                eps=eps,
-            )
-        )
+        _require(x.width == weight.size, "a norm's widths differ")
+        operand = _operand(x, residual) if residual else None
+        result = self._produce(Kind.ADD_NORM, x, x.width, operand=operand, weight=weight, eps=eps)
         return result, _changed_in_place(residual) if residual else x
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return self._produce(Kind.ADD, x, x.width, operand=_operand(x, y), scale=scale)
+
+    def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
+        return self._produce(Kind.GATE, x, x.width, operand=_operand(x, y), activation=activation)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         _require(not weight.gated, "a gated matrix needs gated_linear")
-        return self._product(x, weight, "silu")
+        return self._multiply(Kind.LINEAR, x, weight, weight.outputs)
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         _require(weight.gated, "gated_linear needs a gated matrix")
-        return self._product(x, weight, activation)
+        return self._multiply(Kind.LINEAR, x, weight, weight.outputs, activation=activation)
+
+    def route(self, x: Tensor, router: Router) -> Routing:
+        count, groups = router.weight.outputs, router.num_groups
+        for vector in (router.expert_scales, router.selection_bias):
+            _require(vector is None or vector.size == count, "a router's vectors differ in size")
+        _require(
+            0 < router.top_groups <= groups
+            and count % groups == 0
+            and 0 < router.top_k <= count // groups * router.top_groups,
+            "a router chooses more experts than it has",
+        )
+        logits = self.linear(x, router.weight)
+        # Each choice is an expert's index and its weight.
+        return Routing(router, self._produce(Kind.ROUTE, logits, 2 * router.top_k, router=router))
+
+    def experts(
+        self, x: Tensor, routing: Routing, experts: Experts, activation: Activation | ClampedSwiglu
+    ) -> Tensor:
+        gate_up, down, router = experts.gate_up, experts.down, routing.router
+        _require(
+            (router.weight.outputs, routing.choices.selected) == (experts.count, x.selected),
+            "the routing is for other experts or other rows",
+        )
+        _require(gate_up.outputs == down.inputs, "an expert's matrices do not fit together")
+        fields = {"operand": routing.choices.floats, "activation": activation, "router": router}
+        return self._multiply(Kind.EXPERTS, x, gate_up, down.outputs, **fields)
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         self._check_heads(qkv, layer)
-        self._record(Operation(kind=Kind.ROPE_STORE, source=qkv, layer=layer, eps=layer.norm_eps))
+        self._consume(Kind.ROPE_STORE, qkv, layer=layer, eps=layer.norm_eps)
         return _changed_in_place(qkv)  # the queries stay where they are, at the front of each row
 
     def attention(self, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        head_size = self._check_heads(queries, layer)
-        result = _new_tensor(layer.num_heads * head_size, selected=False)
-        result.floats.last_read = len(self._operations)  # heads are gathered there to be packed
-        self._record(
-            Operation(
-                kind=Kind.ATTENTION,
-                source=queries,
-                result=result,
-                layer=layer,
-                scale=layer.scale,
-                soft_cap=layer.soft_cap,
-            )
-        )
-        return result
+        width = layer.num_heads * self._check_heads(queries, layer)
+        fields = {"layer": layer, "scale": layer.scale, "soft_cap": layer.soft_cap}
+        return self._keep_floats(self._produce(Kind.ATTENTION, queries, width, **fields))
 
     def select_rows(self, x: Tensor) -> Tensor:
         _require(not x.selected, "rows are selected once")
-        result = _new_tensor(x.width, selected=True)
-        self._record(Operation(kind=Kind.SELECT_ROWS, source=x, result=result))
-        return result
+        return self._produce(Kind.SELECT_ROWS, x, x.width, selected=True)
 
     def sample(self, logits: Tensor, soft_cap: float | None) -> None:
         _require(logits.selected, "sampling needs selected rows")
         self.vocab_size = logits.width
-        self._record(Operation(kind=Kind.SAMPLE, source=logits, soft_cap=soft_cap))
+        self._consume(Kind.SAMPLE, logits, soft_cap=soft_cap)
 
     def exchange(self, link: Link, x: Tensor | None, width: int | None = None) -> Tensor:
-        if width is not None:
-            result = _new_tensor(width, x is not None and x.selected)
-            result.floats.last_read = len(self._operations)  # the link writes it in any case
-        elif x is not None:
-            result = Tensor(x.width, x.selected, x.floats, Buffer())
-        else:
-            raise ValueError("an exchange needs a tensor or a width")
-        exchange = LinkCall(len(self.exchanges), link, x.width if x else 0, result.width)
-        self.exchanges.append(exchange)
-        self._record(Operation(kind=Kind.EXCHANGE, source=x, result=result, weight=exchange))
-        return result
+        source_width = x.width if x else 0
+        _require(x is not None or width is not None, "an exchange needs a tensor or a width")
+        call = LinkCall(len(self.exchanges), link, source_width, width or source_width)
+        self.exchanges.append(call)
+        output = x.floats if x and width is None else Buffer()
+        result = self._produce(Kind.EXCHANGE, x, call.target_width, output=output, weight=call)
+        return self._keep_floats(result)
 
     def encode(self) -> bytes:
         self._assign_buffers()
         return b"".join(operation.encode() for operation in self._operations)
 
-    def _product(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        _require(x.width == weight.inputs, "a product's widths differ")
-        _require(x.packed is not None, "a product cannot read a residual or the queries")
-        result = _new_tensor(weight.outputs, x.selected)
-        self._record(
-            Operation(
-                kind=Kind.LINEAR, source=x, result=result, weight=weight, activation=activation
-            )
-        )
+    def _consume(self, kind: Kind, x: Tensor | None, **fields: Any) -> Operation:
+        """Record an operation that reads the floats of x, unless `fields` say otherwise."""
+        if x is not None:
+            fields = {"selected": x.selected, "input_width": x.width, "input": x.floats} | fields
+        operation = Operation(kind=kind, **fields)
+        for buffer in filter(None, (operation.input, operation.operand)):
+            buffer.last_read = len(self._operations)
+        self._operations.append(operation)
+        return operation
+
+    def _produce(self, kind: Kind, x: Tensor | None, width: int, **fields: Any) -> Tensor:
+        output = fields.pop("output", Buffer())
+        operation = self._consume(kind, x, output_width=width, output=output, **fields)
+        return Tensor(width, operation.selected, output, operation)
+
+    def _keep_floats(self, result: Tensor) -> Tensor:
+        """For an operation that writes its floats even if only its packed rows are read."""
+        result.floats.last_read = len(self._operations) - 1
         return result
+
+    def _multiply(self, kind: Kind, x: Tensor, weight: Matrix, width: int, **fields: Any) -> Tensor:
+        _require(x.width == weight.inputs, "a matmul's widths differ")
+        return self._produce(kind, x, width, input=self._pack(x, weight), weight=weight, **fields)
+
+    def _pack(self, x: Tensor, reader: Matrix) -> Buffer:
+        """The rows as `reader` takes them. Their producer packs them if it can, while in cache."""
+        wanted, packer = reader.input_format, x.producer
+        if wanted not in x.packed:
+            if packer is None or not _can_pack(packer, wanted):
+                packer = self._consume(Kind.PACK, x, output_width=x.width, output=x.floats)
+            packer.packed = x.packed[wanted] = Buffer()
+            packer.packed_for = reader
+        return x.packed[wanted]
 
     def _check_heads(self, qkv: Tensor, layer: AttentionLayer) -> int:
         if self._layout is None:
             raise ValueError("attention needs the cache to be allocated first")
-        kv_heads, head_size = self._layout.num_kv_heads, self._layout.head_size
+        _require(0 <= layer.group < len(self._layout.groups), "a layer lies outside the cache")
+        spec = self._layout.groups[layer.group]
+        kv_heads, head_size = spec.num_kv_heads, spec.head_size
         _require(not qkv.selected, "attention needs every token's row")
         _require(
             layer.num_heads > 0 and layer.num_heads % kv_heads == 0,
             "the query heads must share the KV heads evenly",
         )
         _require(
-            qkv.width == (layer.num_heads + 2 * kv_heads) * head_size,
+            qkv.width == (layer.num_heads + 2 * kv_heads * (not layer.shares_kv)) * head_size,
             "the queries, keys and values do not match the cache",
         )
-        for norm in (layer.query_norm, layer.key_norm):
+        for norm in (layer.query_norm, layer.key_norm, layer.value_norm):
             _require(norm is None or norm.size == head_size, "a head's norm has the wrong size")
+        sinks = layer.sink_logits
+        _require(sinks is None or sinks.size == layer.num_heads, "each head needs a sink logit")
         return head_size
-
-    def _record(self, operation: Operation) -> None:
-        for buffer in filter(None, operation.reads):
-            buffer.last_read = len(self._operations)
-        self._operations.append(operation)
 
     def _assign_buffers(self) -> None:
         """Reuse each buffer as soon as it is dead, so that a few serve all layers."""
-        tenants: list[Buffer] = []
+        holders: list[Buffer] = []
         for now, operation in enumerate(self._operations):
-            for buffer in filter(None, operation.writes):
-                if buffer.last_read == _NONE or buffer.index != _NONE:
+            for buffer in filter(None, (operation.output, operation.packed)):
+                if buffer.last_read == NONE or buffer.index != NONE:
                     continue
-                free = (i for i, tenant in enumerate(tenants) if tenant.last_read < now)
-                buffer.index = next(free, len(tenants))
-                tenants[buffer.index : buffer.index + 1] = [buffer]
+                free = (i for i, holder in enumerate(holders) if holder.last_read < now)
+                buffer.index = next(free, len(holders))
+                holders[buffer.index : buffer.index + 1] = [buffer]
 
 
-def _new_tensor(width: int, selected: bool) -> Tensor:
-    return Tensor(width, selected, Buffer(), Buffer())
+def _can_pack(producer: Operation, number_format: str) -> bool:
+    """An operation packs its result in one format, and a matmul only in its own."""
+    if producer.packed is not None:
+        return False
+    if producer.kind == Kind.LINEAR and isinstance(producer.weight, Matrix):
+        return producer.weight.input_format == number_format
+    return True
+
+
+def _operand(x: Tensor, y: Tensor) -> Buffer:
+    _require((x.width, x.selected) == (y.width, y.selected), "two operands' shapes differ")
+    return y.floats
 
 
 def _changed_in_place(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.width, tensor.selected, tensor.floats, None)
-
-
-def _view(memory: memoryview, rows: int, width: int) -> npt.NDArray[np.float32]:
-    return np.frombuffer(memory, np.float32).reshape(rows, -1)[:, :width]
+    return Tensor(tensor.width, tensor.selected, tensor.floats)
 
 
 def _require(condition: bool, message: str) -> None:

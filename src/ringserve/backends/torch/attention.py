@@ -91,9 +91,10 @@ def attend(
     values = torch.cat([v for _, v in loaded]).transpose(0, 1)  # [KV heads, keys, head size]
     mask = torch.cat([segment.mask for segment in chunk.segments], dim=1)
     # [KV heads, tokens, query heads of each, head size], rotated for each segment
+    queries = queries * layer.scale
     rotated = [
         torch.unflatten(
-            rotate(queries * layer.scale, segment.rope), 1, (len(values), -1)
+            rotate(queries, segment.rope) if layer.uses_rope else queries, 1, (len(values), -1)
         ).transpose(0, 1)
         for segment in chunk.segments
     ]
@@ -110,6 +111,14 @@ def attend(
         )
         if layer.soft_cap is not None:
             scores = torch.tanh(scores / layer.soft_cap) * layer.soft_cap
-        weights = scores.add_(mask[tile, None, :]).softmax(dim=-1)
+        weights = _softmax(scores.add_(mask[tile, None, :]), layer.sink_logits)
         outputs.append(torch.einsum("htgk,hkd->thgd", weights, values).flatten(1))
     return torch.cat(outputs), weights[:, -1].sum(dim=(0, 1))
+
+
+def _softmax(scores: Tensor, sink_logits: Tensor | None) -> Tensor:
+    """Over the last axis of [KV heads, tokens, query heads of each, keys]."""
+    if sink_logits is None:
+        return scores.softmax(dim=-1)
+    sinks = sink_logits.view(len(scores), 1, -1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]

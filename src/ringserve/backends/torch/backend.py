@@ -4,8 +4,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ringserve.backends.protocol import BackendOptions, Batch, HostArray, HostMatrix, Operators
+from ringserve.backends.protocol import (
+    BackendOptions,
+    Batch,
+    HostArray,
+    HostExpert,
+    HostMatrix,
+    Operators,
+)
 from ringserve.backends.torch.cache import Cache
+from ringserve.backends.torch.experts import Expert
 from ringserve.backends.torch.formats import Linear, to_tensor
 from ringserve.backends.torch.operators import TorchOperators
 from ringserve.config import CacheLayout
@@ -39,6 +47,20 @@ class TorchBackend:
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Linear:
         return self.load_linear([gate, up])
 
+    def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Linear:
+        linear = Linear([weight], bias, torch.float32)
+        self.weight_bytes += linear.nbytes
+        return linear
+
+    def load_experts(self, count: int, read: Callable[[int], HostExpert]) -> list[Expert]:
+        return [
+            Expert(
+                self.load_linear([each.gate, each.up], each.gate_up_bias),
+                self.load_linear([each.down], each.down_bias),
+            )
+            for each in map(read, range(count))
+        ]
+
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         self._cache = Cache(layout, num_blocks)
 
@@ -53,8 +75,8 @@ class TorchBackend:
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         self._cache.zero_blocks(blocks)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._cache.copy_slots(sources, targets)
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
+        self._cache.copy_slots(sources, targets, group)
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._cache.read_blocks(blocks)

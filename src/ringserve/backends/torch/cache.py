@@ -1,5 +1,6 @@
 """The pool of KV blocks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,57 +8,63 @@ from torch import Tensor
 
 from ringserve.backends.protocol import AttentionLayer
 from ringserve.backends.torch.formats import decode_fp8, encode_fp8, quantize
-from ringserve.config import CacheLayout
+from ringserve.config import CacheLayout, KvCacheSpec
 
 
 class Cache:
-    """Keys and values as [layer of a group, slot, key or value, KV head, head size]."""
+    """Blocks of bytes, which each layer group views in its own shape."""
 
     def __init__(self, layout: CacheLayout, num_blocks: int) -> None:
         self.layout = layout
-        shape = (layout.layers_per_group, num_blocks * layout.block_size, 2, layout.num_kv_heads)
-        dtype = torch.uint8 if layout.dtype == "fp8" else getattr(torch, layout.dtype)
-        self._values = torch.zeros(*shape, layout.head_size, dtype=dtype)
-        self._scales = torch.zeros(*shape, 1) if layout.dtype == "int8" else None
-        self._tensors = [self._values] if self._scales is None else [self._values, self._scales]
+        self._pool = torch.zeros(num_blocks, layout.block_bytes, dtype=torch.uint8)
+        self._views = [self._view(spec) for spec in layout.groups]
 
     def store(self, layer: AttentionLayer, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        pairs, place = torch.stack([keys, values], dim=1), (layer.index, slots)
-        if self._scales is not None:
-            self._values[place], self._scales[place] = quantize(pairs)
+        pairs, place = torch.stack([keys, values], dim=1), self._place(layer, slots)
+        numbers, *scales = self._views[layer.group]
+        if scales:
+            numbers[place], scales[0][place] = quantize(pairs)
         elif self.layout.dtype == "fp8":
-            self._values[place] = encode_fp8(pairs, _fp8_scales(layer))
+            numbers[place] = encode_fp8(pairs, _fp8_scales(layer))
         else:
-            self._values[place] = pairs.to(self._values.dtype)
+            numbers[place] = pairs.to(numbers.dtype)
 
     def load(self, layer: AttentionLayer, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Return keys and values, each [slots, KV heads, head size] in float32."""
-        pairs = self._values[layer.index].index_select(0, slots)
-        if self._scales is not None:
-            pairs = pairs * self._scales[layer.index].index_select(0, slots)
+        place = self._place(layer, slots)
+        pairs, *scales = (view[place] for view in self._views[layer.group])
+        if scales:
+            pairs = pairs * scales[0]
         elif self.layout.dtype == "fp8":
             pairs = decode_fp8(pairs, _fp8_scales(layer))
         return pairs[:, 0].float(), pairs[:, 1].float()
 
     def zero_blocks(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            for tensor in self._tensors:
-                tensor[:, self._slots_of(block)] = 0
+        self._pool[list(blocks)] = 0
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int) -> None:
+        size = self.layout.block_size
         for source, target in zip(sources, targets, strict=True):
-            for tensor in self._tensors:
-                tensor[:, target] = tensor[:, source]
+            for view in self._views[group]:
+                view[target // size, :, target % size] = view[source // size, :, source % size]
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
-        return b"".join(
-            tensor[:, self._slots_of(block)].contiguous().view(torch.uint8).cpu().numpy().tobytes()
-            for block in blocks
-            for tensor in self._tensors
-        )
+        return self._pool[list(blocks)].cpu().numpy().tobytes()
 
-    def _slots_of(self, block: int) -> slice:
-        return slice(block * self.layout.block_size, (block + 1) * self.layout.block_size)
+    def _view(self, spec: KvCacheSpec) -> list[Tensor]:
+        """[block, layer, token, key or value, KV head, head size], and in int8 the scales."""
+        name = "uint8" if self.layout.dtype == "fp8" else self.layout.dtype
+        parts = [(getattr(torch, name), spec.head_size), *[(torch.float32, 1)] * (name == "int8")]
+        views, start = [], 0
+        for dtype, width in parts:
+            shape = spec.num_layers, self.layout.block_size, 2, spec.num_kv_heads, width
+            end = start + math.prod(shape) * dtype.itemsize
+            views.append(torch.unflatten(self._pool[:, start:end].view(dtype), 1, shape))
+            start = end
+        return views
+
+    def _place(self, layer: AttentionLayer, slots: Tensor) -> tuple[Tensor, int, Tensor]:
+        return slots // self.layout.block_size, layer.index, slots % self.layout.block_size
 
 
 def _fp8_scales(layer: AttentionLayer) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringserve.backends.protocol import FP8_MAX, Fp8Matrix, HostArray, HostMatrix
+from ringserve.backends.protocol import FP8_MAX, HostArray, HostMatrix, QuantizedMatrix
 
 INT8_GROUP = 32
 # Rows that are widened to float32 at a time, so that no whole matrix ever is.
@@ -64,9 +64,9 @@ class Rows:
 
 
 class Fp8Rows:
-    """Some rows of an `Fp8Matrix`."""
+    """Some rows of an `QuantizedMatrix`."""
 
-    def __init__(self, matrix: Fp8Matrix, rows: slice) -> None:
+    def __init__(self, matrix: QuantizedMatrix, rows: slice) -> None:
         self._width = matrix.shape[1]
         self._codes = _in_groups(torch.tensor(matrix.codes[rows]), matrix.group)
         self._scales = torch.tensor(matrix.scales[rows])[..., None]
@@ -90,7 +90,7 @@ class Linear:
         self._slabs = [slab for part in parts for slab in _slabs(part, dtype)]
         first = parts[0]
         self._fp8_inputs: tuple[int, float | None, float | None] | None = None  # see _round_fp8
-        if isinstance(first, Fp8Matrix) and first.activations:
+        if isinstance(first, QuantizedMatrix) and first.activations:
             static = first.activations == "static"
             self._fp8_inputs = first.group, first.input_scale if static else None, first.input_bound
 
@@ -116,7 +116,7 @@ class Linear:
 def _slabs(part: HostMatrix, dtype: torch.dtype) -> Iterator[Rows | Fp8Rows]:
     for first in range(0, len(part), _SLAB_ROWS):
         rows = slice(first, first + _SLAB_ROWS)
-        if isinstance(part, Fp8Matrix):
+        if isinstance(part, QuantizedMatrix):
             yield Fp8Rows(part, rows)
         else:
             yield Rows(to_tensor(part[rows]), dtype)

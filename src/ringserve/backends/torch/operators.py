@@ -2,11 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
-from ringserve.backends.protocol import Activation, AttentionLayer, Batch, Link
+from ringserve.backends.protocol import (
+    Activation,
+    AttentionLayer,
+    Batch,
+    ClampedSwiglu,
+    Link,
+    Router,
+)
 from ringserve.backends.torch.attention import ChunkView, attend, rotate, view_chunks
 from ringserve.backends.torch.cache import Cache
+from ringserve.backends.torch.experts import Expert, Routing, gate, route, run_experts
 from ringserve.backends.torch.formats import Linear
 from ringserve.backends.torch.sampling import answer
 from ringserve.step import ScoredToken, StepResult
@@ -34,24 +41,44 @@ class TorchOperators:
         total = x if residual is None else x + residual
         return _rms_norm(total, weight, eps), total
 
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return (x + y) * scale
+
+    def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
+        return gate(x, y, activation)
+
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         return weight(x)
 
     def gated_linear(self, x: Tensor, weight: Linear, activation: Activation) -> Tensor:
-        gate, up = weight(x).chunk(2, dim=1)
-        return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")) * up
+        gates, ups = weight(x).chunk(2, dim=1)
+        return gate(gates, ups, activation)
+
+    def route(self, x: Tensor, router: Router) -> Routing:
+        return route(x, router)
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Routing,
+        experts: list[Expert],
+        activation: Activation | ClampedSwiglu,
+    ) -> Tensor:
+        return run_experts(x, routing, experts, activation)
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        layout, group = self._cache.layout, self._batch.groups[layer.group]
-        heads = torch.unflatten(qkv, 1, (-1, layout.head_size))
-        queries, keys, values = heads.tensor_split([layer.num_heads, -layout.num_kv_heads], dim=1)
-        if layer.query_norm is not None:
-            queries = _rms_norm(queries, layer.query_norm, layer.norm_eps)
-        if layer.key_norm is not None:
-            keys = _rms_norm(keys, layer.key_norm, layer.norm_eps)
-        keys = rotate(keys, torch.tensor(group.rope[: len(keys)]))
-        self._cache.store(layer, torch.tensor(group.slots), keys, values)
-        return queries
+        def normed(x: Tensor, weight: Tensor | None) -> Tensor:
+            return x if weight is None else _rms_norm(x, weight, layer.norm_eps)
+
+        spec, group = self._cache.layout.groups[layer.group], self._batch.groups[layer.group]
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
+        if not layer.shares_kv:
+            keys, values = heads[:, layer.num_heads :].chunk(2, dim=1)
+            keys, values = normed(keys, layer.key_norm), normed(values, layer.value_norm)
+            if layer.uses_rope:
+                keys = rotate(keys, torch.tensor(group.rope[: len(keys)]))
+            self._cache.store(layer, torch.tensor(group.slots), keys, values)
+        return normed(heads[:, : layer.num_heads], layer.query_norm)
 
     def attention(self, queries: Tensor, layer: AttentionLayer) -> Tensor:
         outputs = []

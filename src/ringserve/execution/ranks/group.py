@@ -81,7 +81,7 @@ class RankGroup:
                 return head
             return head + wire.encode_batch(batch, token_ids=embeds, sampling=samples)
 
-        roles = [(s.stage == 0, rank == self._sampler) for rank, s in enumerate(self._shards)]
+        roles = [(s.embeds, rank == self._sampler) for rank, s in enumerate(self._shards)]
         wait = self._monitor.ask(MessageKind.STEP, [message(*role) for role in roles])
         return lambda: self._merge(wait())
 

@@ -30,7 +30,8 @@ _NONE = -1
 
 
 def encode_edits(edits: Sequence[CacheEdit]) -> Arrays:
-    arrays: Arrays = [array("B", [isinstance(edit, ZeroBlocks) for edit in edits])]
+    groups = [_NONE if isinstance(edit, ZeroBlocks) else edit.group for edit in edits]
+    arrays: Arrays = [array("q", groups)]
     for edit in edits:
         lists = [edit.blocks] if isinstance(edit, ZeroBlocks) else [edit.sources, edit.targets]
         arrays += [array("q", values) for values in lists]
@@ -38,7 +39,7 @@ def encode_edits(edits: Sequence[CacheEdit]) -> Arrays:
 
 
 def encode_batch(batch: Batch, *, token_ids: bool, sampling: bool) -> Arrays:
-    """Only the first stage needs `token_ids`, and only the rank that samples the `sampling`."""
+    """Only ranks that embed need `token_ids`, and only the rank that samples the `sampling`."""
     arrays: Arrays = [
         batch.token_ids if token_ids else array("i", [0]) * len(batch.token_ids),
         array("q", [request.row for request in batch.logits_requests]),
@@ -55,9 +56,9 @@ def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
     arrays = iter(message)
     edits: list[CacheEdit] = [
         ZeroBlocks(next(arrays).tolist())
-        if zeroes
-        else CopySlots(next(arrays).tolist(), next(arrays).tolist())
-        for zeroes in next(arrays)
+        if group == _NONE
+        else CopySlots(next(arrays).tolist(), next(arrays).tolist(), group)
+        for group in next(arrays)
     ]
     if (token_ids := next(arrays, None)) is None:
         return edits, None

@@ -1,0 +1,52 @@
+// A mixture-of-experts layer: a step's tokens sorted by expert, and two grouped matmuls over them.
+#pragma once
+
+#include "kernel_set.h"
+#include "thread_pool.h"
+
+namespace ringserve {
+
+struct MoeLayer {
+  std::span<const Matrix> matrices;  // each expert's gate and up projection, then its down one
+  Gating gating;
+  int top_k, num_tokens;
+  void* input;   // packed rows
+  Rows choices;  // top_k of Choice for each token
+};
+
+// Each of a token's choices gets a slot, which is a row of the grouped matmuls. An expert's slots
+// are consecutive and start a tile, so the ordinary matmul kernel serves them. A row's result does
+// not depend on its slot, and so not on the other tokens of the step.
+class ExpertRunner {
+ public:
+  // Makes room for the largest step, so that a shortage of memory shows at start-up.
+  void reserve(std::span<const Matrix> matrices, int top_k, int max_tokens);
+
+  // Computes every chosen expert's output. `next_weights` are those that are read after this layer.
+  void run(const MoeLayer& layer, ThreadPool& pool, Streams next_weights);
+  // Then this gives the weighted sum of a token's experts, in the order in which it chose them.
+  void combine(const MoeLayer& layer, const KernelSet& kernels, int token, float* target) const;
+
+  std::vector<Scratch*> scratch() { return {&indices_, &inputs_, &hidden_, &outputs_}; }
+
+ private:
+  // Consecutive slots of one expert, few enough for their inputs to stay in the L2 cache.
+  struct Band {
+    int expert, first_slot, end_slot;
+  };
+
+  void use_memory(std::span<const Matrix> matrices, int num_choices);
+  void sort(const MoeLayer& layer);
+  void multiply(const MoeLayer& layer, ThreadPool& pool, bool down);
+
+  // All of these follow from users' text, so they lie in scratch memory, which is wiped.
+  Scratch indices_, inputs_, hidden_, outputs_;
+  int* next_slots_ = nullptr;  // for each expert
+  int* slots_ = nullptr;       // for each token and choice
+  int* tokens_ = nullptr;      // for each slot
+  Band* bands_ = nullptr;
+  int num_bands_ = 0;
+  Rows output_rows_{};
+};
+
+}  // namespace ringserve

@@ -1,0 +1,87 @@
+"""How many parameters a model has, and what a step reads of them and of the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ringserve.config import CacheDtype, KvCacheSpec
+from ringserve.models.config import ModelConfig
+from ringserve.models.sharding import Shard, plan_shards
+from ringserve.step import UNBOUNDED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    """One rank's matrices. Norms and biases, a thousandth of a model at most, are left out."""
+
+    dense: int  # in the layers, and used by every token
+    experts: int  # in all routed experts
+    active_experts: int  # in those that one token chooses
+    head: int
+    tables: int  # embeddings that are not also the head; a step reads only its own rows
+
+    @classmethod
+    def of(cls, model: ModelConfig, shard: Shard | None = None) -> "Parameters":
+        shard = shard or plan_shards(model)[0]
+        hidden, per_layer = model.hidden_size, model.per_layer_input_size
+        dense = experts = active_experts = 0
+        for number in shard.layers:
+            layer = model.layers[number]
+            heads, kv_heads = map(len, shard.heads(layer.attention))
+            heads += kv_heads if layer.attention.kv_source is None else 0
+            dense += 2 * hidden * heads * layer.attention.head_size
+            dense += 3 * hidden * (len(shard.mlp(layer.mlp_size)) + per_layer)
+            if moe := layer.moe:
+                dense += hidden * moe.num_experts
+                expert = 3 * hidden * len(shard.mlp(moe.intermediate_size))
+                experts += expert * moe.num_experts
+                active_experts += expert * moe.top_k
+        table, last = len(shard.vocabulary) * hidden, shard.layers.stop == model.num_layers
+        own_embedding = shard.embeds and not (last and model.tied_embeddings)
+        return cls(
+            dense=dense,
+            experts=experts,
+            active_experts=active_experts,
+            head=table * last,
+            tables=table * own_embedding + len(shard.vocabulary) * len(shard.layers) * per_layer,
+        )
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts + self.head + self.tables
+
+    @property
+    def total_active(self) -> int:
+        """All but the experts that a token does not choose, as model cards count."""
+        return self.total - self.experts + self.active_experts
+
+    @property
+    def active(self) -> int:
+        """In the layers, for one token."""
+        return self.dense + self.active_experts
+
+    def read_by(self, tokens: float) -> float:
+        """In the layers, for a step whose tokens choose their experts evenly and independently."""
+        unchosen = 1 - self.active_experts / (self.experts or 1)
+        return float(self.dense + self.experts * (1 - unchosen ** max(tokens, 1)))
+
+
+def key_costs(
+    model: ModelConfig, dtype: CacheDtype, shards: Sequence[Shard] = ()
+) -> dict[int, tuple[int, int]]:
+    """The bytes and the operations that one query spends on one key, over the shards' layers.
+
+    They are listed by the layers' own window, which bounds how many keys there are.
+    """
+    costs: dict[int, tuple[int, int]] = {}
+    for shard in shards or plan_shards(model):
+        for number in shard.layers:
+            layer = model.layers[number].attention
+            heads, kv_heads = map(len, shard.heads(layer))
+            spec = KvCacheSpec(num_layers=1, num_kv_heads=kv_heads, head_size=layer.head_size)
+            window = layer.window or UNBOUNDED
+            key_bytes, operations = costs.get(window, (0, 0))
+            costs[window] = (
+                key_bytes + spec.token_bytes(dtype),
+                operations + 4 * heads * layer.head_size,
+            )
+    return costs
