@@ -180,10 +180,14 @@ def save_multimodal(folder, family):
     return tiny_multimodal(folder, family, text, vision_config=tower)
 
 
+def save_tiny(folder, name):
+    case = copy.deepcopy(CASES[name])  # Transformers edits the dictionaries that it gets
+    return tiny_checkpoint(folder, case.pop("model_type"), **case)
+
+
 def save_case(root, name):
     """Save the case in `root`/old and `root`/new."""
-    old = json.loads(json.dumps(CASES[name]))  # Transformers edits the dictionaries that it gets
-    tiny_checkpoint(root / "new", old.pop("model_type"), **old)
+    save_tiny(root / "new", name)
     assert "rope_parameters" in (root / "new" / "config.json").read_text()
     shutil.copytree(root / "new", root / "old")
     config = TINY | CASES[name] | {"torch_dtype": "float32"}

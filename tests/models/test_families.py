@@ -1,6 +1,7 @@
 """Every family against Transformers, inside the window and on a ring."""
 
 import functools
+from itertools import pairwise
 
 import pytest
 
@@ -54,6 +55,15 @@ def test_streams_with_a_ring(case, name, backend):
     folder = case(name) / "new"
     with small_llm(folder, backend=backend) as llm:
         assert score(llm, TOKENS, window=WINDOW, attention_sinks=SINKS) == on_a_ring(folder)
+
+
+@pytest.mark.parametrize("name", ["ministral3", "gemma4-per-layer"])
+def test_a_stream_without_sinks_in_uneven_appends(case, name):
+    folder, scores = case(name) / "new", []
+    with small_llm(folder) as llm, llm.stream(format="raw", window=20, attention_sinks=0) as stream:
+        for start, end in pairwise((0, 1, 7, 30, 31, 90)):
+            scores += stream.append(token_ids=TOKENS[start:end], logprobs=True).logprobs
+    assert scores[1:] == pytest.approx(ring_logprobs(folder, TOKENS, 0, 20), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3"])

@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     | max_window_layers | sliding_window | sliding_window_size | use_sliding_window
     | context_window_size | prefill_chunk_size | attention_sink_size | initial_context_length
     | experts_per_token | intermediate_size | vocab_size_per_layer_input | use_qk_norm
-    | full_attn_mod | interpolate_factor | num_global_key_value_heads
+    | full_attn_mod | interpolate_factor | num_global_key_value_heads | topk_group
     """,
     re.VERBOSE,
 )

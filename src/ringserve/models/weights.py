@@ -111,8 +111,6 @@ class SafetensorsWeights:
         if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt stores block scales
             scales, stored = scales[:, 0, :, 0], replace(stored, shape=scales.shape[::2])
         height, group = scheme.block or _DEFAULT_BLOCK
-        if tensor.transposed:
-            height, group = group, height
         if scales.size == 1 or scales.shape in ((outputs,), (outputs, 1)):
             scales, group = np.broadcast_to(scales.reshape(-1, 1), (outputs, 1)), inputs
         else:
