@@ -21,14 +21,14 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.timed_server import REPLAYS
+from benchmarks.timed_core import REPLAYS
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.client import connect_async
 from ringserve.execution.runner import Runner
 from ringserve.measure.speed import RingSubject
 from ringserve.measure.workload import Sizes, Workload, percentile
 from tests.support.checkpoints import SMOL
-from tests.support.server import Server, launch, serve, wait_until
+from tests.support.server import Server, patched, serve, wait_until
 
 INT8 = ["--quantization", "int8", "--kv-cache-dtype", "int8"]
 DEPTH = Sizes.depth
@@ -77,9 +77,16 @@ async def share(model: str, flags: list[str]) -> None:
 
     The client reads its tokens late, so that its own Python takes no core from the server.
     """
-    command = [sys.executable, "-m", "benchmarks.timed_server", "serve", model, "--port", 0, *flags]
     rounds = []
-    with launch(command) as server:
+    stopwatch = "import benchmarks.timed_core as timed; timed.install()"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(
+            *flags,
+            model=model,
+            env=patched(folder, f"import sys; sys.path.append({os.getcwd()!r})\n{stopwatch}"),
+        ) as server,
+    ):
         stream = await connect_async(server.url, format="raw")
         await stream.append(token_ids=CONTEXT)
         schedstat = Path(f"/proc/{server.pid}/task/{server.pid}/schedstat")
@@ -98,7 +105,7 @@ async def share(model: str, flags: list[str]) -> None:
             async for _ in tokens:
                 pass
             sockets = (int(schedstat.read_text().split()[0]) - start) / 1e6 / SHORT_RUN
-            server.process.send_signal(signal.SIGUSR2)
+            server.processes()[1].send_signal(signal.SIGUSR2)
             time.sleep(REPLAYS * token / 1e3)  # polling would disturb it
             report = wait_until(lambda: reports()[len(rounds) :])[0]
             token, engine, kernels = map(float, report.split())
@@ -108,8 +115,8 @@ async def share(model: str, flags: list[str]) -> None:
     token, added, engine, sockets = map(statistics.median, zip(*rounds, strict=True))
     low, _, high = statistics.quantiles(each[1] for each in rounds)
     print(f"Of a token's {token:.2f} ms, Python and the server add {added:.2f} ms to the kernels")
-    print(f"  (quartiles {low:.2f} and {high:.2f}). Their processor time is {engine:.2f} ms on the")
-    print(f"  engine's thread and {sockets:.2f} ms on the sockets'")
+    print(f"  (quartiles {low:.2f} and {high:.2f}). Their processor time is {engine:.2f} ms in the")
+    print(f"  core and {sockets:.2f} ms in the front end")
 
 
 async def start(model: str, flags: list[str]) -> None:
@@ -131,8 +138,8 @@ async def memory(model: str, flags: list[str]) -> None:
     with serve(*flags, "--kv-cache-memory-bytes", POOL_BYTES, model=model) as server:
         body = {"prompt": "Hello", "max_tokens": 1}
         httpx.post(f"{server.url}/v1/completions", json=body, timeout=None).raise_for_status()
-        status = Path(f"/proc/{server.pid}/status").read_text()
-    peak = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
+        status = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in server.processes())
+    peak = 1024 * sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status)))
     parser = argparse.ArgumentParser()
     add_engine_flags(parser)
     weights = Runner(engine_config(parser.parse_known_args([model, *flags])[0])).weight_bytes

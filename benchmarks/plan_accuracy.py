@@ -10,7 +10,7 @@ import asyncio
 import sys
 
 from ringserve.config import EngineConfig
-from ringserve.engine.engine import Engine
+from ringserve.frontend.engine import Engine
 from ringserve.measure.speed import Speed, measure_speed
 from ringserve.measure.workload import Sizes
 from ringserve.planner.node import Node, Setup

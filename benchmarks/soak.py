@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import httpx
-import psutil
 
 from ringserve.client import Stream, connect
 from tests.support.server import Server, serve
@@ -37,7 +36,7 @@ class Pass:
 
 def cpu_ms_per_token(server: Server, stream: Stream) -> float:
     def cpu_nanoseconds() -> int:
-        threads = Path(f"/proc/{server.pid}/task").iterdir()
+        threads = [t for p in server.processes() for t in Path(f"/proc/{p.pid}/task").iterdir()]
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
 
     before = cpu_nanoseconds()
@@ -68,7 +67,7 @@ def run_pass(server: Server, stream: Stream, book: list[int], score_all: bool) -
         position=stream.position,
         sample_perplexity=perplexity(sample),
         perplexity=perplexity(everything) if score_all else None,
-        resident_mb=psutil.Process(server.pid).memory_info().rss / 1e6,
+        resident_mb=server.resident_bytes() / 1e6,
         ms_per_token=statistics.median(old),
         new_stream_ms_per_token=statistics.median(new),
     )

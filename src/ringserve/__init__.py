@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ringserve.engine.llm import LLM
+    from ringserve.frontend.llm import LLM
     from ringserve.request import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -12,7 +12,7 @@ __all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "__version__"]
 
 # Imported on first use, so that `ringserve.client` loads no engine code.
 _HOMES = {
-    "LLM": "ringserve.engine.llm",
+    "LLM": "ringserve.frontend.llm",
     "SamplingParams": "ringserve.request",
     "StructuredOutputsParams": "ringserve.request",
 }

@@ -20,6 +20,9 @@ class EngineConfig:
     tokenizer: str | None = None
     chat_template: str | None = None  # a path, or the template itself
     generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a folder
+    override_generation_config: dict[str, Any] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    enable_auto_tool_choice: bool = True
     load_format: str = "auto"  # "auto", "safetensors" or "dummy"
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

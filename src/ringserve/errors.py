@@ -1,5 +1,8 @@
 """The errors that reach users. No message repeats what a user sent."""
 
+import logging
+import traceback
+
 
 class RingserveError(Exception):
     """An error whose message is one line that names the cause and the remedy."""
@@ -30,3 +33,12 @@ class OverloadedError(RequestError):
 
 class EngineError(RingserveError):
     """The engine could not finish work that it had accepted."""
+
+
+def safe_error(error: Exception) -> RingserveError:
+    """Log where an unexpected exception arose, but not its message, which may hold users' text."""
+    if isinstance(error, RingserveError):
+        return error
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("ringserve").error("%s in the engine:\n%s", name, frames)
+    return EngineError(f"An internal error ({name}) ended this work; the server's log has more.")

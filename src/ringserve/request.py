@@ -1,12 +1,12 @@
-"""What callers ask of the engine, and what comes back."""
+"""What callers ask of the engine."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from ringserve.errors import RequestError
-from ringserve.step import ScoredToken
+from ringserve.config import EngineConfig
+from ringserve.errors import RequestError, StartupError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -14,6 +14,11 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
 MAX_COUNT = 1 << 53  # the largest whole number that every JSON reader keeps exactly
+
+_OVERRIDES = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "max_new_tokens"),
+)
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -88,6 +93,23 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
 
+def sampling_overrides(config: EngineConfig) -> dict[str, Any]:
+    """Check --override-generation-config, and give its fields SamplingParams' names."""
+    overrides: dict[str, Any] = {}
+    for name, value in (config.override_generation_config or {}).items():
+        if name not in _OVERRIDES or not isinstance(value, int | float):
+            raise StartupError(
+                f"--override-generation-config cannot set {name} so. "
+                f"It takes numbers for {', '.join(_OVERRIDES)}."
+            )
+        overrides["max_tokens" if name == "max_new_tokens" else name] = value
+    try:
+        SamplingParams(**overrides)
+    except RequestError as error:
+        raise StartupError(f"--override-generation-config: {error}") from None
+    return overrides
+
+
 def check_count(name: str, value: int | None, low: int, high: int = MAX_COUNT) -> None:
     """Refuse a value that is neither None nor a whole number in `low..high`."""
     if value is None:
@@ -117,64 +139,3 @@ class Request:
     owner: str = ""  # the API key's identity; cached prefixes never cross owners
     cache_salt: str | None = None
     user: str | None = None  # narrows erasure
-
-
-@dataclass(slots=True, kw_only=True)
-class Delta:
-    """What one choice of a request gained in one step.
-
-    Scores of the prompt come before any output, on choice 0 only, starting with the prompt's
-    second token. Each choice ends with exactly one delta that has a `finish_reason`.
-    """
-
-    index: int = 0
-    prompt_scores: Sequence[ScoredToken] = ()
-    tokens: list[ScoredToken] = field(default_factory=list)  # scored if `logprobs` was set
-    text: str = ""  # may lag the tokens: a split character or a possible stop string is held
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # the stop string or stop_token_id that matched
-    evicted_tokens: int = 0  # so far
-    cached_tokens: int = 0  # of the prompt, found in the prefix cache
-
-
-@dataclass(frozen=True, slots=True)
-class EngineStats:
-    """The engine's gauges and counters at one moment."""
-
-    running: int
-    waiting: int
-    streams_open: int
-    total_blocks: int
-    used_blocks: int
-    ordinary_slots: int  # in the blocks that ordinary requests hold
-    wasted_slots: int  # of those, the ones that hold no token
-    prompt_tokens: int
-    generation_tokens: int
-    preemptions: int
-    prefix_cache_queries: int  # in tokens
-    prefix_cache_hits: int
-    evicted_tokens: int
-    blocks_zeroed: int
-    drafted_tokens: int = 0  # by speculation
-    drafted_tokens_kept: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Completion:
-    """A finished choice, generate or ask, without its content. Times are in seconds."""
-
-    finish_reason: FinishReason
-    prompt_tokens: int
-    generation_tokens: int
-    queue_time: float
-    total_time: float
-
-
-class Observer:
-    """Hears of latencies, on the engine's thread. The server's metrics override these."""
-
-    def first_token(self, seconds: float) -> None: ...
-
-    def next_token(self, seconds: float) -> None: ...
-
-    def completed(self, completion: Completion) -> None: ...

@@ -154,6 +154,7 @@ def test_a_config_file_as_editors_save_it(config, encoding, newline):
         max_model_len=8192,
         max_num_seqs=7,
         revision="0123",
+        override_generation_config={"temperature": 0.5},
         enable_prefix_caching=True,
         use_tqdm_on_load=False,
     )

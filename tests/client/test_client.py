@@ -24,7 +24,7 @@ from ringserve.client import (
     connect_async,
 )
 from ringserve.client.websocket import stream_url
-from ringserve.engine.sessions.limits import MAX_QUEUED_COMMANDS
+from ringserve.protocol.limits import MAX_QUEUED_COMMANDS
 from tests.support.server import wait_until
 from tests.support.streams import ENDLESS, assert_empty, inspect, rest
 
@@ -244,7 +244,9 @@ def test_debug_logs_hold_neither_text_nor_key(tiny, caplog):
 def test_the_client_imports_no_engine_code():
     code = "import sys, ringserve.client.websocket; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"ringserve.engine", "numpy", "pydantic", "tokenizers"} & set(modules)
+    assert not {"ringserve.frontend", "ringserve.core", "numpy", "pydantic", "tokenizers"} & set(
+        modules
+    )
 
 
 @pytest.mark.slow

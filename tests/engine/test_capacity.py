@@ -1,7 +1,7 @@
 import pytest
 
 from ringserve.config import EngineConfig
-from ringserve.engine.capacity import Capacity
+from ringserve.core.capacity import Capacity
 from ringserve.errors import RequestError, StartupError
 from ringserve.execution.memory import memory_limit
 from ringserve.scheduling.ring import RingShape

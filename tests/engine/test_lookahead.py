@@ -8,9 +8,8 @@ from collections import deque
 
 import pytest
 
-from ringserve.commands import Append, Generate, Rewind
-from ringserve.engine import engine as engine_module
-from ringserve.engine.drafts import Drafter, Speculation
+from ringserve.core import engine_core
+from ringserve.core.speculation import Drafter, Speculation
 from ringserve.errors import StartupError
 from ringserve.execution.runner import Runner
 from ringserve.request import SamplingParams, StructuredOutputsParams
@@ -27,7 +26,7 @@ class LateRunner:
     def __init__(self, runner, depth, overlaps):
         self.runner, self.depth, self.overlaps = runner, depth, overlaps
         self.steps, self.results, self.drawn = deque(), deque(), []
-        self.most_in_flight = self.carried = 0
+        self.most_in_flight = self.placeholders = 0
 
     def __getattr__(self, name):
         return getattr(self.runner, name)
@@ -52,7 +51,7 @@ class LateRunner:
     def run_oldest(self):
         step = self.steps.popleft()
         for chunk in step.chunks:
-            self.carried += chunk.token_ids[0] < 0
+            self.placeholders += chunk.token_ids[0] < 0
             chunk.token_ids = array("i", [self.drawn[~t] if t < 0 else t for t in chunk.token_ids])
         self.results.append(self.runner.execute(step))
         self.drawn = [max(0, token.token_id) for token in self.results[-1].tokens]
@@ -61,7 +60,7 @@ class LateRunner:
 class CountingRunner(Runner):
     """The cpu backend's own queue, on two threads."""
 
-    most_in_flight = carried = 0
+    most_in_flight = placeholders = 0
 
     def __init__(self, config):
         super().__init__(dataclasses.replace(config, threads=2))
@@ -69,7 +68,7 @@ class CountingRunner(Runner):
         assert self.overlaps
 
     def submit(self, step):
-        self.carried += sum(chunk.token_ids[0] < 0 for chunk in step.chunks)
+        self.placeholders += sum(chunk.token_ids[0] < 0 for chunk in step.chunks)
         super().submit(step)
         self.most_in_flight = max(self.most_in_flight, len(self.steps))
 
@@ -112,7 +111,7 @@ def flags(request, monkeypatch):
             return CountingRunner(config)
         return LateRunner(Runner(config), depth, overlaps)
 
-    monkeypatch.setattr(engine_module, "Runner", create)
+    monkeypatch.setattr(engine_core, "Runner", create)
     if overlaps and speculation:
         take_turns(monkeypatch)
     return {"seed": 1, "speculative_config": speculation}
@@ -123,7 +122,7 @@ def check_that_the_mode_was_used(engine):
     if engine.config.speculative_config:
         assert 0 < stats.drafted_tokens_kept < stats.drafted_tokens
     assert runner.most_in_flight == runner.depth + runner.overlaps
-    assert bool(runner.carried) == runner.overlaps
+    assert bool(runner.placeholders) == runner.overlaps
     wait_until(lambda: not engine.stats().used_blocks and not runner.steps)
     wait_until(lambda: not any(pool_bytes(engine)))
 
@@ -182,7 +181,7 @@ def converse(engine, seed, transcripts):
             replies.append(stream.score(random_ids(9, turn), pin=turn == 1))
             params = greedy(300, logit_bias=FEW, logprobs=1, temperature=0.2, seed=turn)
             replies += stream.generate(params)
-            replies.append(stream.do(Rewind, keep_tokens=rng.choice([44, 290])))
+            replies.append(stream.do("rewind", keep_tokens=rng.choice([44, 290])))
             stops = greedy(60, logit_bias=FEW, temperature=0.5, seed=turn, stop_token_ids=[12])
             replies += stream.generate(stops, question="?") + stream.generate(stops)
 
@@ -210,12 +209,12 @@ def test_a_cancel_keeps_exactly_the_tokens_that_were_sent(tiny_model, flags):
     with running(tiny_model, **flags) as engine:
         for turn in range(10):
             with Driver(engine, window=16) as stream, Driver(engine, window=16) as twin:
-                stream.do(Append, token_ids=[5, 6])
-                target = stream.send(Generate, params=greedy(None, logit_bias=FEW))
+                stream.do("append", token_ids=[5, 6])
+                target = stream.send("generate", params=greedy(None, logit_bias=FEW))
                 heard = [stream.replies.get(timeout=300) for _ in range(3 * turn + 1)]
                 stream.stream.cancel(target)
                 heard += stream.until(target)[:-1]
-                twin.do(Append, token_ids=[5, 6, *(reply["token_id"] for reply in heard)])
+                twin.do("append", token_ids=[5, 6, *(reply["token_id"] for reply in heard)])
                 assert stream.score([7, 8, 9]) == twin.score([7, 8, 9])
 
 

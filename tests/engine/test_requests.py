@@ -7,10 +7,9 @@ import threading
 
 import pytest
 
-from ringserve.commands import Append, Generate
-from ringserve.engine.draws import SeenTokens
-from ringserve.engine.generation import MAX_UNREAD
+from ringserve.core.penalties import SeenTokens
 from ringserve.errors import EngineError, OverloadedError, RequestError
+from ringserve.frontend.output_queue import MAX_UNREAD
 from ringserve.request import SamplingParams
 from tests.support.engines import Driver, greedy, pool_bytes, random_ids, running, scored, submit
 from tests.support.server import wait_until
@@ -118,12 +117,12 @@ def test_a_window_lifts_the_length_limit_and_reports_evictions(engine):
 
 def test_roll_context_gives_a_window_only_to_what_would_not_fit(tiny_model):
     with running(tiny_model, max_model_len=128, roll_context=True) as engine:
-        assert not submit(engine, [5] * 100, greedy(28)).windowed
+        assert not list(submit(engine, [5] * 100, greedy(28)))[-1].evicted_tokens
         *_, last = submit(engine, [5] * 300, greedy(20), pinned_tokens=290)
         assert (last.finish_reason, last.evicted_tokens) == ("length", 320 - 128)
 
 
-def test_an_unread_request_pauses_and_gives_up_its_seat(tiny_model):
+def test_an_unread_request_pauses_and_gives_up_its_place(tiny_model):
     with running(tiny_model, max_num_seqs=1) as engine:
         unread = submit(engine, [5], greedy(1 << 40, window=8))
         assert len(scored(submit(engine, [6], greedy(5)))) == 5
@@ -193,8 +192,8 @@ def test_an_engine_is_unhealthy_while_it_is_stuck_in_a_step(tiny_model):
 def test_a_busy_engine_wipes_what_an_ended_request_left_in_its_scratch(tiny_model):
     with running(tiny_model) as engine, Driver(engine, window=16) as stream:
         wiped = threading.Event()
-        stream.do(Append, token_ids=[5])
-        target = stream.send(Generate, params=greedy(None))
+        stream.do("append", token_ids=[5])
+        target = stream.send("generate", params=greedy(None))
         stream.replies.get(timeout=300)
         engine.runner.wipe_scratch = wiped.set
         list(submit(engine, [5], greedy(1)))
@@ -203,7 +202,7 @@ def test_a_busy_engine_wipes_what_an_ended_request_left_in_its_scratch(tiny_mode
 
 
 def test_the_engine_imports_without_the_servers_packages_or_torch():
-    code = "import sys, ringserve.engine.engine; print(*sys.modules)"
+    code = "import sys, ringserve.frontend.engine, ringserve.core.engine_core; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"fastapi", "uvicorn", "pydantic", "websockets", "prometheus_client", "llguidance"}
     assert not {*heavy, "torch", "transformers", "rich", "huggingface_hub"} & set(loaded)

@@ -4,14 +4,22 @@ import random
 
 import pytest
 
-from ringserve.commands import MAX_PINS, Append, Generate, Rewind, Unpin
 from ringserve.config import EngineConfig
 from ringserve.execution.runner import Runner
+from ringserve.protocol.limits import MAX_PINS
 from ringserve.request import SamplingParams
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring, RingShape
 from ringserve.step import LogitsRequest, Step
-from tests.support.engines import Driver, greedy, pool_bytes, random_ids, running, submit
+from tests.support.engines import (
+    Driver,
+    between_steps,
+    greedy,
+    pool_bytes,
+    random_ids,
+    running,
+    submit,
+)
 from tests.support.naive import naive_logprobs
 
 PROBE = random_ids(150, seed=99)
@@ -76,11 +84,11 @@ SHAPES = [{"window": 24}, {"window": 128, "archive": 48}]
 def test_the_bits_do_not_depend_on_how_the_input_was_cut(engine, shape):
     tokens, rng = random_ids(900), random.Random(0)
     with Driver(engine, **shape) as whole, Driver(engine, **shape) as pieces:
-        whole.do(Append, token_ids=tokens)
+        whole.do("append", token_ids=tokens)
         start = 0
         while start < len(tokens):
             size = rng.choice([0, 1, 2, 17, 90])
-            pieces.send(Append, token_ids=tokens[start : start + size])
+            pieces.send("append", token_ids=tokens[start : start + size])
             start += size
         assert pieces.score(PROBE) == whole.score(PROBE)
         assert whole.stream.evicted == 1050 - 4 - sum(shape.values())
@@ -96,7 +104,7 @@ def test_an_archive_is_attended_to(engine):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_ask_changes_no_byte_and_costs_only_its_own_tokens(engine, shape):
     with Driver(engine, **shape) as stream:
-        stream.do(Append, token_ids=random_ids(700))
+        stream.do("append", token_ids=random_ids(700))
         before, counted = pool_bytes(engine), engine.stats().prompt_tokens
         *_, done = stream.generate(greedy(40), question="What now?")
         assert done["position"] == 700
@@ -109,14 +117,14 @@ def test_an_ask_answers_as_the_stream_would_while_appends_run_ahead(engine):
     params = greedy(200, logprobs=0)
     with Driver(engine, window=24) as asked, Driver(engine, window=24) as told:
         for stream in (asked, told):
-            stream.do(Append, token_ids=random_ids(300))
-            stream.do(Append, token_ids=random_ids(9), pin=True)
-        ask = asked.send(Generate, params=params, question="What now?")
-        near = asked.send(Append, token_ids=random_ids(200))
-        far = asked.send(Append, token_ids=random_ids(200))
+            stream.do("append", token_ids=random_ids(300))
+            stream.do("append", token_ids=random_ids(9), pin=True)
+        ask = asked.send("generate", params=params, question="What now?")
+        near = asked.send("append", token_ids=random_ids(200))
+        far = asked.send("append", token_ids=random_ids(200))
         replies = asked.until(far)
         assert [r["id"] for r in replies if r["type"] != "token"] == [near, ask, far]
-        told.do(Append, text="What now?")
+        told.do("append", text="What now?")
         expected = told.generate(params)[:-1]
     answer = [reply for reply in replies if reply["type"] == "token"]
     assert ids_of(answer) == ids_of(expected)
@@ -130,19 +138,19 @@ def test_an_ask_answers_as_the_stream_would_while_appends_run_ahead(engine):
 def test_after_a_rewind_the_rest_was_never_generated(engine, shape, keep):
     with Driver(engine, **shape) as rewound, Driver(engine, **shape) as brief:
         for stream in (rewound, brief):
-            stream.do(Append, token_ids=random_ids(700))
+            stream.do("append", token_ids=random_ids(700))
         rewound.generate(greedy(256, temperature=1, seed=1))
-        assert rewound.do(Rewind, keep_tokens=keep)["position"] == 700 + keep
+        assert rewound.do("rewind", keep_tokens=keep)["position"] == 700 + keep
         brief.generate(greedy(keep, temperature=1, seed=1))
         assert rewound.score(PROBE) == brief.score(PROBE)
 
 
 def test_keep_chars_keeps_only_whole_tokens_that_were_heard(engine):
     with Driver(engine, window=24) as stream:
-        stream.do(Append, token_ids=[5])
+        stream.do("append", token_ids=[5])
         word = engine.tokenizer.encode(" the")[0]
         stream.generate(greedy(6, logit_bias={word: 100}))
-        positions = [stream.do(Rewind, keep_chars=n)["position"] for n in (24, 23, 12, 3)]
+        positions = [stream.do("rewind", keep_chars=n)["position"] for n in (24, 23, 12, 3)]
         assert positions == [7, 6, 4, 1]
 
 
@@ -152,23 +160,23 @@ def test_refused_commands_leave_the_stream_unchanged(engine):
         assert tried.generate(greedy(1))[0]["code"] == "invalid_request"
         for stream in (tried, spared):
             for _ in range(MAX_PINS):
-                stream.do(Append, token_ids=[7], pin=True)
+                stream.do("append", token_ids=[7], pin=True)
             stream.generate(greedy(20))
         for code, kind, fields in [
-            ("pin_budget_exceeded", Append, {"token_ids": [7] * 7, "pin": True}),
-            ("pin_budget_exceeded", Append, {"token_ids": [7], "pin": "one too many"}),
-            ("invalid_request", Append, {"token_ids": [7, 384]}),
-            ("invalid_request", Append, {"text": "a", "role": "user"}),
-            ("unknown_pin", Unpin, {"target": "nothing"}),
-            ("cannot_rewind", Rewind, {"keep_tokens": 14}),
-            ("cannot_rewind", Rewind, {"keep_tokens": 21}),
-            ("context_length_exceeded", Generate, {"params": greedy(1), "question": "?" * 999}),
+            ("pin_budget_exceeded", "append", {"token_ids": [7] * 7, "pin": True}),
+            ("pin_budget_exceeded", "append", {"token_ids": [7], "pin": "one too many"}),
+            ("invalid_request", "append", {"token_ids": [7, 384]}),
+            ("invalid_request", "append", {"text": "a", "role": "user"}),
+            ("unknown_pin", "unpin", {"target": "nothing"}),
+            ("cannot_rewind", "rewind", {"keep_tokens": 14}),
+            ("cannot_rewind", "rewind", {"keep_tokens": 21}),
+            ("context_length_exceeded", "generate", {"params": greedy(1), "question": "?" * 999}),
         ]:
             assert tried.do(kind, **fields)["code"] == code
         for stream in (tried, spared):
-            assert stream.do(Rewind, keep_tokens=15)["type"] == "rewound"
+            assert stream.do("rewind", keep_tokens=15)["type"] == "rewound"
         assert tried.score(PROBE) == spared.score(PROBE)
-        assert tried.do(Rewind, keep_tokens=15)["code"] == "cannot_rewind"
+        assert tried.do("rewind", keep_tokens=15)["code"] == "cannot_rewind"
 
 
 def test_a_chat_stream_is_the_conversation_that_the_template_renders(engine):
@@ -178,10 +186,10 @@ def test_a_chat_stream_is_the_conversation_that_the_template_renders(engine):
     prompt = engine.tokenizer.chat_template.encode(messages)
     with Driver(engine, format="chat", system="Watch.") as chat, Driver(engine) as raw:
         assert chat.stream.position == prompt.pinned_tokens
-        chat.do(Append, text="one<|im_end|>")
+        chat.do("append", text="one<|im_end|>")
         chat.generate(params)
-        chat.do(Append, text="two")
-        raw.do(Append, token_ids=prompt.token_ids)
+        chat.do("append", text="two")
+        raw.do("append", token_ids=prompt.token_ids)
         *_, from_chat = replies = chat.generate(greedy(20))
         assert ids_of(replies) == ids_of(raw.generate(greedy(20)))
         assert from_chat["position"] == len(prompt.token_ids) + 20
@@ -191,7 +199,7 @@ def test_text_held_for_a_stop_string_arrives_with_its_token_when_the_reply_ends(
     letter, end = engine.tokenizer.encode("a")[0], engine.tokenizer.eos_token_id
     params = SamplingParams(logit_bias={letter: 50, end: 100}, min_tokens=2, stop="aaab")
     with Driver(engine) as stream:
-        stream.do(Append, token_ids=[5])
+        stream.do("append", token_ids=[5])
         *tokens, done = stream.generate(params)
         assert "".join(token["text"] for token in tokens) == "aa"
         assert (len(tokens), done["position"], done["finish_reason"]) == (2, 3, "stop")
@@ -207,15 +215,15 @@ def test_a_bulk_append_holds_32_streams_up_by_one_step_at_most(tiny_model):
             launch(step)
 
         def start():
-            bulk.send(Append, token_ids=[3] * 100_000)
+            bulk.send("append", token_ids=[3] * 100_000)
             for index, stream in enumerate(others):
-                stream.send(Append, token_ids=[10 + index] * 8)
-                stream.send(Generate, params=greedy(20, logit_bias={10 + index: 100}))
+                stream.send("append", token_ids=[10 + index] * 8)
+                stream.send("generate", params=greedy(20, logit_bias={10 + index: 100}))
             for token in range(42, 45):
                 submit(engine, [token] * 8, greedy(20, logit_bias={token: 100}))
 
         engine.runner.submit = record
-        engine._loop.call(start).result()
+        between_steps(engine, start)
         assert bulk.until(0)[-1]["position"] == 100_000
     assert max(map(len, steps)) <= 256
     for index in range(35):

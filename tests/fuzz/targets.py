@@ -16,29 +16,28 @@ from ringserve.cli.key_file import read_keys
 from ringserve.cli.lines import LineDecoder
 from ringserve.cli.parser import FlagParser
 from ringserve.cli.watch import duration
-from ringserve.client import wire
-from ringserve.commands import Close
 from ringserve.config import EngineConfig
-from ringserve.engine.engine import Engine
-from ringserve.engine.sessions.frames import OpenFrame
-from ringserve.engine.sessions.parsing import error_reply, parse
-from ringserve.engine.sessions.translation import stream_options, to_command
 from ringserve.errors import EngineError, RequestError, RingserveError
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.streams.stream import Stream
 from ringserve.models.config import read_model_config
 from ringserve.planner.money import parse_amount
 from ringserve.planner.trace import read_trace
 from ringserve.privacy.audit_chain import check_chain
+from ringserve.protocol import wire
+from ringserve.protocol.frames import CloseFrame, OpenFrame
+from ringserve.protocol.parsing import error_reply, parse
 from ringserve.request import StructuredOutputsParams
-from ringserve.server.access import Access, bearer_key
-from ringserve.server.body import parse_body
-from ringserve.server.chat import start_chat
-from ringserve.server.completions import start_completion
-from ringserve.server.exchange import json_bytes
-from ringserve.server.job import Caller
+from ringserve.server.http.access import Access, bearer_key
+from ringserve.server.http.body import parse_body
 from ringserve.server.metrics import Metrics
-from ringserve.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ringserve.server.openai.chat import start_chat
+from ringserve.server.openai.completions import start_completion
+from ringserve.server.openai.job import Caller
+from ringserve.server.openai.response import json_bytes
+from ringserve.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ringserve.server.openai.tokenization import detokenize, tokenize
 from ringserve.server.service import Service
-from ringserve.server.tokenization import detokenize, tokenize
 from ringserve.text.grammar import GrammarCompiler
 from ringserve.text.reply_parser import CALL_PARSERS, ReplyParser, ThinkBlock, ToolCall
 from ringserve.text.stop_strings import StopScanner
@@ -103,10 +102,10 @@ class Targets:
             replies.put(error_reply(first.content, first.id))
         elif isinstance(first.content, OpenFrame):
             with refusals():
-                stream = engine.open_stream(stream_options(first.content), replies.put)
+                stream = Stream(engine, first.content, replies.put)
                 for received in rest:
-                    stream.submit(to_command(received, {}))
-                stream.submit(Close(id=None))
+                    stream.submit(received.content, received.id)
+                stream.submit(CloseFrame(type="close"), None)
                 with suppress(queue.Empty):
                     for _ in range(100):
                         self._check_reply(replies.get(timeout=_RUN_SECONDS))

@@ -12,7 +12,7 @@ from tests.support.streams import assert_empty
 _STRICT = """
 import sys
 from ringserve.cli.main import main
-from ringserve.server import limits
+from ringserve.server.http import limits
 limits.HEAD_TIMEOUT = limits.BODY_TIMEOUT = limits.UNREAD_TIMEOUT = 2
 limits.SPARE_CONNECTIONS = 16
 limits.MAX_HELD_BYTES = 4 << 20

@@ -12,7 +12,6 @@ import sys
 import time
 from statistics import median
 
-import psutil
 import pytest
 from websockets.exceptions import WebSocketException
 
@@ -41,7 +40,6 @@ class Run:
         self.crowd = Crowd(server)
         self.resident_bytes = []
         self._server = server
-        self._process = psutil.Process(server.pid)
         self._woke = self._began = 0.0
 
     async def play(self):
@@ -79,7 +77,7 @@ class Run:
     async def _watch(self):
         while self._is_on():
             await asyncio.sleep(1)
-            self.resident_bytes.append(self._process.memory_info().rss)
+            self.resident_bytes.append(self._server.resident_bytes())
 
     async def _notice_suspensions(self):
         while True:
@@ -99,7 +97,8 @@ def test_a_crowd_breaks_nothing(tiny_model):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with serve(*(word for pair in FLAGS.items() for word in pair), model=tiny_model) as server:
         assert f" {20 * LENGTH:,} tokens" in server.log()
-        resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        for process in server.processes():
+            resource.prlimit(process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         run = Run(server)
         try:
             asyncio.run(run.play())

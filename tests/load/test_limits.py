@@ -13,10 +13,11 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from ringserve import request
-from ringserve.commands import DEFAULT_PIN_BUDGET, MAX_SCORED_TOKENS
-from ringserve.engine.sessions import limits as frames
-from ringserve.engine.streams.opening import MAX_REWIND
-from ringserve.server import limits
+from ringserve.core.capacity import DEFAULT_PIN_BUDGET
+from ringserve.frontend.rings import MAX_REWIND
+from ringserve.protocol import limits as frames
+from ringserve.protocol.limits import MAX_SCORED_TOKENS
+from ringserve.server.http import limits
 from ringserve.text import lark, tools
 from ringserve.text.messages import MAX_MESSAGES
 from tests.load.wire import head, post, reply, send

@@ -3,7 +3,6 @@
 import psutil
 import pytest
 
-from ringserve.commands import Append, Generate, Rewind
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.runner import Runner
@@ -66,7 +65,7 @@ def live_a_stream(engine):
         scores = stream.score(random_ids(60))[1:] + stream.score(random_ids(9), pin=True)
         scores += stream.score(random_ids(330, 1))
         replies = stream.generate(greedy(8))
-        stream.do(Rewind, keep_tokens=3)
+        stream.do("rewind", keep_tokens=3)
         replies += stream.generate(greedy(4), question="What is the weather like?")
         return scores + stream.score(random_ids(20, 2)), replies
 
@@ -79,10 +78,10 @@ def test_a_stream_with_pins_an_archive_a_rewind_and_an_ask(engine, alone):
 
 def test_blocks_are_zeroed_on_every_rank(engine):
     with Driver(engine, window=32) as stream:
-        stream.do(Append, token_ids=random_ids(50))
-        stream.do(Generate, params=greedy(1))
+        stream.do("append", token_ids=random_ids(50))
+        stream.do("generate", params=greedy(1))
         held = pool_bytes(engine)
-    assert len(held) == engine.stats().total_blocks * engine.layout.block_bytes
+    assert len(held) == engine.capacity.num_blocks * engine.layout.block_bytes
     # The keys and values of 50 tokens are there only if every rank has written its part.
     assert len(held) - held.count(0) > 0.95 * 50 * engine.layout.block_bytes / 16
     assert not any(pool_bytes(engine))

@@ -42,10 +42,10 @@ def test_ranks_are_closed_to_the_network_and_die_with_the_server(tiny_model, tmp
     with two_ranks(tiny_model, env={"TMPDIR": str(tmp_path)}) as server:
         parent = psutil.Process(server.pid)
         ranks = ranks_of(parent)
-        assert len(ranks) == len(parent.children(recursive=True)) == 2
+        assert set(server.processes()[2:]) == set(ranks) and len(ranks) == 2
         assert "as 2 ranks (tensor 2, pipeline 1) on 1 host" in server.log()
         if psutil.Process().uids().effective == 0:  # nobody else may look into these processes
-            sockets = [each for process in (parent, *ranks) for each in process.net_connections()]
+            sockets = [each for process in server.processes() for each in process.net_connections()]
             assert len(sockets) > 4
             assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
             assert all(map(wipes, ranks))
@@ -65,7 +65,7 @@ def test_a_signal_to_every_process_drains(tiny_model):
         with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=120) as reply:
             lines = reply.iter_lines()
             next(lines)
-            for process in (*ranks, parent):
+            for process in server.processes():
                 process.send_signal(signal.SIGTERM)
             assert '"finish_reason":"length"' in "".join(lines).replace(" ", "")
         assert server.process.wait(30) == 0

@@ -14,7 +14,7 @@ from ringserve.planner.simulator import POLICIES, simulate, work_of
 from ringserve.planner.timing import Work
 from ringserve.planner.workload import Arrival, synthetic
 from ringserve.scheduling.ring import DEFAULT_SLACK, MAX_DRAFT
-from tests.support.engines import greedy, random_ids, running, submit
+from tests.support.engines import between_steps, greedy, random_ids, running, submit
 
 WINDOW = 64
 RING_TOKENS = WINDOW + DEFAULT_SLACK + MAX_DRAFT + 16  # with its slack, and a block for the sinks
@@ -30,7 +30,7 @@ def play_on_engine(engine, node, arrivals, rings):
     """Run the real model, and let each request arrive when the modelled clock reaches it."""
     due, generations = deque(arrivals), deque()
     seen = {"clock": 0.0, "steps": 0, "wasted_slots": 0, "refused_too_long": 0}
-    commit = engine._scheduler.commit
+    commit = engine.client.core.scheduler.commit
 
     def arrive():
         while due and due[0].time <= seen["clock"]:
@@ -42,17 +42,17 @@ def play_on_engine(engine, node, arrivals, rings):
             except RequestError:
                 seen["refused_too_long"] += 1
 
-    def commit_and_count(slices, *rest):
-        seen["clock"] += node.timing.step([work_of(piece) for piece in slices])
-        commit(slices, *rest)
+    def commit_and_count(batch, *rest):
+        seen["clock"] += node.timing.step([work_of(scheduled) for scheduled in batch])
+        commit(batch, *rest)
         seen["steps"] += 1
-        seen["wasted_slots"] += engine.stats().wasted_slots
+        seen["wasted_slots"] += engine.client.core.scheduler.pool.empty_slots
         arrive()
 
-    engine._scheduler.commit = commit_and_count
+    engine.client.core.scheduler.commit = commit_and_count
     while due:
         seen["clock"] = max(seen["clock"], due[0].time)
-        engine._loop.call(arrive).result()
+        between_steps(engine, arrive)
         while generations:
             list(generations.popleft())
     del seen["clock"]

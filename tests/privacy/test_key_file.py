@@ -4,7 +4,7 @@ import pytest
 
 from ringserve.cli.key_file import read_keys
 from ringserve.errors import StartupError
-from ringserve.server.access import Access
+from ringserve.server.http.access import Access
 
 FILE = f"""\
 branch: 0123

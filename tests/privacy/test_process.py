@@ -35,7 +35,7 @@ def test_a_strict_server_writes_no_file_and_connects_to_nothing(tiny_model, tmp_
         api.ok(CHAT, messages=HELLO, **saying("Hi"))
         with Socket(server) as stream:
             stream.open().call("append", text="Hello")
-        assert resource.prlimit(server.pid, resource.RLIMIT_CORE) == (0, 0)
+        assert [each.rlimit(resource.RLIMIT_CORE) for each in server.processes()] == [(0, 0)] * 2
         start_up, _, serving = server.log().partition("\nServing")
     assert "SEEN socket" not in start_up and "SEEN" not in serving
     assert "Privacy warning" not in start_up

@@ -54,7 +54,7 @@ def test_no_copy_is_left_and_the_control_finds_some(tiny_model):
 
 def test_two_ranks(tiny_model, tls):
     report = verify(tiny_model, *SMALL, *tls, "--tensor-parallel-size", 2)
-    assert "0 of 3 processes" in report and "0 left of" in report and "\nPASSED" in report
+    assert "0 of 4 processes" in report and "0 left of" in report and "\nPASSED" in report
 
 
 @pytest.mark.slow
@@ -112,16 +112,16 @@ def test_a_careless_server_fails_each_check_that_it_should(
 
 
 FAULTY = """
-from ringserve.engine.continuation import Continuation
+from ringserve.core.sampling import Sampler
 from ringserve.text.tokenizer import Tokenizer
 encode = Tokenizer.encode
 def faulty_encode(self, text, **options):
     if text.endswith("!"):
         raise KeyError(text)
     return encode(self, text, **options)
-def faulty_accept(self, token_id):
+def faulty_accept(self, id, token):
     raise KeyError(vars(self))
-Tokenizer.encode, Continuation.accept = faulty_encode, faulty_accept
+Tokenizer.encode, Sampler.accept = faulty_encode, faulty_accept
 """
 
 

@@ -14,7 +14,7 @@ class Machine:
     """A scheduler whose steps take 5 ms and a set time for each token."""
 
     def __init__(self):
-        limits = Limits(max_sequences=8, max_tokens=512, max_logits_requests=8, reservable_blocks=0)
+        limits = Limits(max_num_seqs=8, max_tokens=512, max_logits_requests=8, reservable_blocks=0)
         self.scheduler = Scheduler(BlockPool(100_000), limits)
         self.pacer = Pacer(self.scheduler.budget, TARGET)
 
@@ -24,12 +24,12 @@ class Machine:
         return sequence
 
     def step(self, cost):
-        slices = self.scheduler.schedule()
-        tokens = sum(piece.end - piece.start for piece in slices)
-        self.pacer.observe(slices, 0.005 + cost * tokens)
-        self.scheduler.commit(slices, ())
-        for piece in slices:
-            piece.sequence.extend([1] * piece.samples)
+        batch = self.scheduler.schedule()
+        tokens = sum(scheduled.end - scheduled.start for scheduled in batch)
+        self.pacer.observe(batch, 0.005 + cost * tokens)
+        self.scheduler.commit(batch, ())
+        for scheduled in batch:
+            scheduled.sequence.extend([1] * scheduled.samples)
         return tokens
 
 
@@ -43,7 +43,7 @@ def test_steps_settle_just_under_the_target_and_follow_a_change_of_speed(cost):
     assert times[-1] >= 0.8 * TARGET
     times = [0.005 + 2 * cost * machine.step(2 * cost) for _ in range(6)]
     assert max(times[2:]) <= TARGET
-    assert decoder.computed == 18
+    assert decoder.num_computed == 18
 
 
 def test_prompts_go_on_when_decoding_alone_misses_the_target():

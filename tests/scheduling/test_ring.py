@@ -21,7 +21,7 @@ class Walk:
         self.layout = layout(windows)
         self.pool = BlockPool(1000)
         limits = Limits(
-            max_sequences=4, max_tokens=budget, max_logits_requests=4, reservable_blocks=800
+            max_num_seqs=4, max_tokens=budget, max_logits_requests=4, reservable_blocks=800
         )
         self.scheduler = Scheduler(self.pool, limits)
         self.ledger = Ledger(self.layout)
@@ -52,11 +52,11 @@ class Walk:
 
     def ask(self, count):
         stream, question = self.stream, self.fresh(count)
-        pending = stream.tokens(stream.computed, stream.known)
-        ask = Sequence(Fork(self.ring, stream.computed), [*pending, *question], samples=True)
+        pending = stream.tokens(stream.num_computed, stream.num_tokens)
+        ask = Sequence(Fork(self.ring, stream.num_computed), [*pending, *question], samples=True)
         ask.in_stream = True
         self.tokens[ask], self.frozen[ask] = self.tokens[stream] + question, self.kept()
-        self.ring.held_from = stream.computed
+        self.ring.held_from = stream.num_computed
         self.scheduler.add(ask)
         return ask
 
@@ -65,14 +65,16 @@ class Walk:
         self.ring.held_from = None
 
     def run(self):
-        while slices := self.scheduler.schedule():
+        while batch := self.scheduler.schedule():
             self.ledger.edit(self.pool.take_edits())
-            chunks = [(piece.sequence, chunk) for piece in slices for chunk in piece.chunks]
+            chunks = [
+                (scheduled.sequence, chunk) for scheduled in batch for chunk in scheduled.chunks
+            ]
             for sequence, chunk in chunks:
                 self.ledger.store(chunk, self.label(sequence))
             for sequence, chunk in chunks:
                 self.check(sequence, chunk)
-            self.scheduler.commit(slices, [self.probe(c) for _, c in chunks if c.probe])
+            self.scheduler.commit(batch, [self.probe(c) for _, c in chunks if c.probe])
 
     def label(self, sequence):
         return lambda position: self.tokens[sequence][position - self.origin]
@@ -113,7 +115,7 @@ def test_any_order_of_appends_pins_asks_and_rewinds(seed):
     for _ in range(40):
         action, count = rng.random(), rng.randint(1, 12)
         if action < 0.3 and sum(map(len, walk.pins.values())) + count <= shape.pin_budget:
-            start = stream.known
+            start = stream.num_tokens
             walk.pins[ring.pin(start, start + count)] = range(start, start + count)
             walk.append(count)
         elif action < 0.45 and walk.pins:
@@ -125,26 +127,26 @@ def test_any_order_of_appends_pins_asks_and_rewinds(seed):
             walk.append(rng.randint(0, 2 * shape.slack))
             ask.paused = True  # the appends get as far ahead as they can
             walk.run()
-            assert stream.computed == min(stream.known - 1, ask.memory.origin + shape.slack) or (
-                stream.known == walk.origin
-            )
+            assert stream.num_computed == min(
+                stream.num_tokens - 1, ask.memory.origin + shape.slack
+            ) or (stream.num_tokens == walk.origin)
             ask.paused = False
             walk.run()
-            assert ask.computed == ask.known
+            assert ask.num_computed == ask.num_tokens
             walk.end(ask)
-        elif action < 0.75 and stream.known > walk.origin:
+        elif action < 0.75 and stream.num_tokens > walk.origin:
             walk.append(shape.slack)
             walk.run()
             dropped = rng.choice([1, shape.slack])
-            stream.truncate(stream.known - dropped)
+            stream.truncate(stream.num_tokens - dropped)
             del walk.tokens[stream][-dropped:]
         else:
             walk.append(rng.randint(1, 70))
         walk.run()
         assert not stream.remaining
         if windows[0] is None:
-            gone = range(walk.origin, stream.known - shape.window)
-            assert ring.evicted(stream.known) == len(set(gone) - walk.kept())
+            gone = range(walk.origin, stream.num_tokens - shape.window)
+            assert ring.evicted(stream.num_tokens) == len(set(gone) - walk.kept())
     assert walk.pool.num_blocks - walk.pool.available == ring.num_blocks
     walk.scheduler.remove(stream)
     walk.ledger.edit(walk.pool.take_edits())
@@ -169,7 +171,7 @@ def test_the_archive_does_not_depend_on_chunking_or_on_rewound_tokens():
     for _ in range(12):
         pieces.append(50 + 60)
         pieces.run()
-        pieces.stream.truncate(pieces.stream.known - 60)
+        pieces.stream.truncate(pieces.stream.num_tokens - 60)
         del pieces.tokens[pieces.stream][-60:]
     assert pieces.ring.spans == whole.ring.spans
 

@@ -20,14 +20,14 @@ MAX_LEN = 96
 
 class World:
     def __init__(
-        self, windows=(None,), spare=40, caching=False, seats=6, budget=24, logits_requests=8
+        self, windows=(None,), spare=40, caching=False, free_seqs=6, budget=24, logits_requests=8
     ):
         self.layout = layout(windows)
         self.now = 0.0
         prefixes = PrefixCache(50, lambda: self.now) if caching else None
         self.pool = BlockPool(peak_blocks(self.layout, MAX_LEN, budget) + spare, prefixes)
         self.limits = Limits(
-            max_sequences=seats,
+            max_num_seqs=free_seqs,
             max_tokens=budget,
             max_logits_requests=logits_requests,
             reservable_blocks=spare,
@@ -37,7 +37,7 @@ class World:
         self.history = {}  # each live sequence's tokens
         self.goal = {}
         self.scored = Counter()
-        self.computed = 0
+        self.num_computed = 0
 
     def add(self, prompt, new_tokens, n=1, shape=None, scope=None, scored=False):
         siblings = []
@@ -60,42 +60,42 @@ class World:
 
     def step(self, rng=random):
         self.now += 1
-        slices = self.scheduler.schedule()
+        batch = self.scheduler.schedule()
         self.ledger.edit(self.pool.take_edits())
-        assert len(slices) <= self.limits.max_sequences
-        assert sum(piece.end - piece.start for piece in slices) <= self.limits.max_tokens
+        assert len(batch) <= self.limits.max_num_seqs
+        assert sum(scheduled.end - scheduled.start for scheduled in batch) <= self.limits.max_tokens
         assert (
-            sum(len(piece.scored) + piece.samples for piece in slices)
+            sum(len(scheduled.scored) + scheduled.samples for scheduled in batch)
             <= self.limits.max_logits_requests
         )
-        for piece in slices:
-            self.computed += piece.end - piece.start
-            for chunk in piece.chunks:
-                for block in self.ledger.store(chunk, self.label(piece.sequence)):
+        for scheduled in batch:
+            self.num_computed += scheduled.end - scheduled.start
+            for chunk in scheduled.chunks:
+                for block in self.ledger.store(chunk, self.label(scheduled.sequence)):
                     assert self.pool.references[block] == 1, "written while shared"
-        for piece in slices:
-            self.check_reads(piece)
-            self.scored.update((piece.sequence, position) for position in piece.scored)
-        sampled = [piece.sequence for piece in slices if piece.samples]
-        self.scheduler.commit(slices, [])
+        for scheduled in batch:
+            self.check_reads(scheduled)
+            self.scored.update((scheduled.sequence, position) for position in scheduled.scored)
+        sampled = [scheduled.sequence for scheduled in batch if scheduled.samples]
+        self.scheduler.commit(batch, [])
         for sequence in sampled:
             token = rng.randrange(3)
             sequence.extend([token])
             sequence.scored_from = 1 << 62
             self.history[sequence].append(token)
-            if sequence.known == self.goal[sequence]:
+            if sequence.num_tokens == self.goal[sequence]:
                 self.end(sequence)
         self.check_references()
-        return slices
+        return batch
 
     def label(self, sequence):
         tokens, scope = self.history[sequence], sequence.scope
         return lambda p: (scope and (scope.owner, scope.salt), hash(tuple(tokens[: p + 1])))
 
-    def check_reads(self, piece):
-        memory, label = piece.sequence.memory, self.label(piece.sequence)
-        for chunk in piece.chunks:
-            tokens = self.history[piece.sequence][chunk.position :][: len(chunk.token_ids)]
+    def check_reads(self, scheduled):
+        memory, label = scheduled.sequence.memory, self.label(scheduled.sequence)
+        for chunk in scheduled.chunks:
+            tokens = self.history[scheduled.sequence][chunk.position :][: len(chunk.token_ids)]
             assert list(chunk.token_ids) == tokens
             for row in {0, len(tokens) - 1}:
                 t = chunk.position + row
@@ -132,7 +132,7 @@ def test_no_block_leaks_or_is_written_while_shared_and_nothing_starves(seed):
         windows,
         spare=rng.choice([8, 16, 40]) * len(windows),
         caching=seed % 2,
-        seats=rng.choice([1, 3, 12]),
+        free_seqs=rng.choice([1, 3, 12]),
         budget=rng.choice([3, 24, 64]),
         logits_requests=rng.choice([2, 8, 64]),
     )
@@ -175,7 +175,7 @@ def test_no_block_leaks_or_is_written_while_shared_and_nothing_starves(seed):
 
 
 def test_a_long_request_ends_under_an_endless_flood_of_short_ones():
-    world = World(spare=2, seats=12)
+    world = World(spare=2, free_seqs=12)
     [long] = world.add([1] * 50, MAX_LEN - 50)
     for _ in range(300):
         world.add([2] * 9, 12)
@@ -187,7 +187,7 @@ def test_a_long_request_ends_under_an_endless_flood_of_short_ones():
 
 
 def test_a_prompt_advances_although_decoding_could_take_every_step():
-    world = World(spare=100, seats=12, budget=4)
+    world = World(spare=100, free_seqs=12, budget=4)
     for _ in range(4):
         world.add([1], 90)
     world.step()
@@ -213,7 +213,7 @@ def test_choices_share_the_full_blocks_of_their_prompt(windows, new_tokens):
     world = World(windows)
     world.add([1] * 67, new_tokens, n=4)
     world.drain()
-    assert world.computed == 64 + 4 * (3 + new_tokens - 1)
+    assert world.num_computed == 64 + 4 * (3 + new_tokens - 1)
 
 
 def hits(world, scope):
@@ -261,8 +261,8 @@ def test_a_sequence_keeps_a_bounded_history_and_zeroes_it():
     sequence = Sequence(BlockTable(world.pool, world.layout))
     for _ in range(1000):
         sequence.extend([7] * 10)
-        sequence.computed = sequence.known - 1
+        sequence.num_computed = sequence.num_tokens - 1
         sequence.forget(50)
-    assert 51 <= len(sequence.tokens(0, sequence.known)) <= 112
+    assert 51 <= len(sequence.tokens(0, sequence.num_tokens)) <= 112
     sequence.wipe()
-    assert set(sequence.tokens(0, sequence.known)) == set(array("i", [0]))
+    assert set(sequence.tokens(0, sequence.num_tokens)) == set(array("i", [0]))

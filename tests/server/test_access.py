@@ -8,8 +8,8 @@ import pytest
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
-from ringserve.server.access import Access
-from ringserve.server.keys import numbered_keys
+from ringserve.server.http.access import Access
+from ringserve.server.http.keys import numbered_keys
 from tests.server.api import CHAT, COMPLETIONS, Api, error_of
 from tests.support.server import serve
 

@@ -15,14 +15,15 @@ from starlette.websockets import WebSocketDisconnect
 from ringserve.cli import serve
 from ringserve.cli.flags import engine_config
 from ringserve.cli.parser import FlagParser
-from ringserve.engine.engine import Engine
-from ringserve.engine.sessions import Sessions
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.sessions.registry import Sessions
 from ringserve.privacy.logs import configure_logging
-from ringserve.server import job, limits
-from ringserve.server.access import Access
 from ringserve.server.app import create_app
-from ringserve.server.keys import numbered_keys
+from ringserve.server.http import limits
+from ringserve.server.http.access import Access
+from ringserve.server.http.keys import numbered_keys
 from ringserve.server.metrics import Metrics
+from ringserve.server.openai import job
 from ringserve.server.service import Service
 from tests.server.api import COMPLETIONS, ENDLESS, error_of
 from tests.support.server import wait_until

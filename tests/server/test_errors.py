@@ -4,8 +4,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from ringserve.server import limits
-from ringserve.server.schemas import UNSUPPORTED_FIELDS
+from ringserve.server.http import limits
+from ringserve.server.openai.schemas import UNSUPPORTED_FIELDS
 from ringserve.text.messages import MAX_MESSAGES
 from tests.server.api import CHAT, COMPLETIONS, ENDLESS, HELLO, WEATHER, error_of
 

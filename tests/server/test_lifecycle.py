@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from ringserve.cli.main import main
 from ringserve.errors import StartupError
 from ringserve.privacy.allocator import wiping_environment
-from ringserve.server.listener import Listener
+from ringserve.server.http.listener import Listener
 from tests.server.api import COMPLETIONS, ENDLESS, Api, error_of
 from tests.support.server import SERVE, environment, patched, serve, wait_until
 from tests.support.streams import Socket

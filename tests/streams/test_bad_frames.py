@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ringserve.engine.sessions.limits import MAX_FRAME_BYTES
+from ringserve.protocol.limits import MAX_FRAME_BYTES
 from tests.support.streams import Socket
 
 SECRET = "hunter2"

@@ -4,7 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from ringserve.engine.sessions.limits import MAX_QUEUED_COMMANDS, MAX_REPLAY_BYTES
+from ringserve.protocol.limits import MAX_QUEUED_COMMANDS, MAX_REPLAY_BYTES
 from tests.support.server import wait_until
 from tests.support.streams import ENDLESS, Socket, inspect
 

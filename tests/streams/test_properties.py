@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from ringserve.engine.sessions.frames import FRAMES
+from ringserve.protocol.frames import FRAMES
 from tests.support.streams import Socket, assert_empty, rest
 
 numbers = st.sampled_from([-1, 0, 1, 383, 384, 2**31, 2**53, 2**64, -(2**63), 10**400, 0.5])

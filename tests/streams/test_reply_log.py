@@ -3,8 +3,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringserve.engine.sessions.limits import MAX_REPLAY_BYTES
-from ringserve.engine.sessions.reply_log import ReplyLog
+from ringserve.frontend.sessions.reply_log import ReplyLog
+from ringserve.protocol.limits import MAX_REPLAY_BYTES
 
 steps = st.lists(st.tuples(st.sampled_from(["add", "take", "ack", "seek"]), st.integers(0, 40)))
 

@@ -1,13 +1,16 @@
 """Engines in this process, and streams on them without a socket."""
 
 import contextlib
+import dataclasses
 import itertools
 import queue
 import random
+from concurrent.futures import Future
 
-from ringserve.commands import Append, Close, Generate, StreamOptions
 from ringserve.config import EngineConfig
-from ringserve.engine.engine import Engine
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.streams.stream import Stream
+from ringserve.protocol.frames import FRAMES
 from ringserve.request import Request, SamplingParams
 
 
@@ -40,25 +43,39 @@ def scored(generation, index=0):
     return [(token.token_id, token.logprob) for delta in deltas for token in delta.tokens]
 
 
+def between_steps(engine, action):
+    """Run `action` on the core's thread, and return its result."""
+    result = Future()
+    engine.client.core.call_soon(lambda: result.set_result(action()))
+    return result.result(300)
+
+
 def pool_bytes(engine):
-    blocks = range(engine.stats().total_blocks)
-    return engine._loop.call(lambda: engine.runner.read_blocks(blocks)).result()
+    blocks = range(engine.capacity.num_blocks)
+    return between_steps(engine, lambda: engine.runner.read_blocks(blocks))
 
 
 class Driver:
     """Sends commands to a stream and waits for their replies."""
 
-    def __init__(self, engine, **options):
+    def __init__(self, engine, owner="", **options):
         self.replies = queue.Queue()
-        self.stream = engine.open_stream(
-            StreamOptions(**{"format": "raw"} | options), self.replies.put
-        )
+        opening = FRAMES["open"](**{"type": "open", "format": "raw"} | options)
+        self.stream = Stream(engine, opening, self.replies.put, owner)
         self._ids = itertools.count()
 
-    def send(self, kind, **fields):
-        command = kind(**{"id": next(self._ids)} | fields)
-        self.stream.submit(command)
-        return command.id
+    def send(self, kind, params=None, question=None, **fields):
+        if params is not None:
+            given, known = dataclasses.asdict(params), FRAMES[kind].model_fields
+            given["logit_bias"] = {str(k): v for k, v in (params.logit_bias or {}).items()}
+            fields |= {name: value for name, value in given.items() if name in known}
+        if question is not None:
+            kind, fields["text"] = "ask", question
+        if "token_ids" in fields:
+            fields["token_ids"] = list(fields["token_ids"])
+        frame = FRAMES[kind](**{"type": kind, "id": next(self._ids)} | fields)
+        self.stream.submit(frame, frame.id)
+        return frame.id
 
     def until(self, command_id):
         """All replies up to the last one of that command."""
@@ -71,15 +88,15 @@ class Driver:
         return self.until(self.send(kind, **fields))[-1]
 
     def score(self, token_ids, **fields):
-        return self.do(Append, token_ids=token_ids, logprobs=True, **fields)["logprobs"]
+        return self.do("append", token_ids=token_ids, logprobs=True, **fields)["logprobs"]
 
     def generate(self, params, **fields):
         """The replies without their ids, so that two streams' can be compared."""
-        replies = self.until(self.send(Generate, params=params, **fields))
+        replies = self.until(self.send("generate", params=params, **fields))
         return [{key: value for key, value in r.items() if key != "id"} for r in replies]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        assert self.do(Close)["type"] == "closed"
+        assert self.do("close")["type"] == "closed"

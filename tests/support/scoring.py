@@ -2,8 +2,7 @@
 
 import random
 
-from ringserve import SamplingParams
-from ringserve.engine.llm import LLM
+from ringserve import LLM, SamplingParams
 
 
 def random_tokens(count, vocab_size=384):

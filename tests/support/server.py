@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -35,6 +36,14 @@ class Server:
     @property
     def pid(self):
         return self.process.pid
+
+    def processes(self):
+        """The front end, the core, and then any ranks."""
+        front_end = psutil.Process(self.pid)
+        return [front_end, *front_end.children(recursive=True)]
+
+    def resident_bytes(self):
+        return sum(process.memory_info().rss for process in self.processes()[:2])
 
     def log(self):
         return self.log_path.read_text(errors="replace")

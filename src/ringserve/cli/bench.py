@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     # Imported late, so that --help and a wrong flag are answered at once.
     import asyncio
 
-    from ringserve.engine.engine import Engine
+    from ringserve.frontend.engine import Engine
     from ringserve.measure.speed import measure_speed
 
     with closing(Engine(engine_config(args))) as engine:

@@ -42,6 +42,19 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="sampling defaults: auto (the model's), vllm (neutral) or a folder",
     )
     add(
+        "--override-generation-config",
+        type=json_object,
+        metavar="JSON",
+        help='sampling defaults over the model\'s, as in {"temperature": 0.5}',
+    )
+    add(
+        "--default-chat-template-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help='variables for the chat template, as in {"enable_thinking": false}',
+    )
+    add("--enable-auto-tool-choice", help="let the model choose to call a tool (default: on)")
+    add(
         "--load-format",
         type=one_of("auto", "safetensors", "dummy", lacking=("",)),
         metavar="{auto,safetensors,dummy}",

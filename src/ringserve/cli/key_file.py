@@ -7,7 +7,7 @@ import yaml
 
 from ringserve.cli.yaml_file import NULL, entries, read_yaml, scalar
 from ringserve.errors import StartupError
-from ringserve.server.keys import Key, digest, is_sendable
+from ringserve.server.http.keys import Key, digest, is_sendable
 
 _NAME = re.compile(r"[\w.@ -]{1,64}")
 _RESERVED = re.compile(r"key-\d+")  # for the keys of --api-key

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     text = read_text(args.file, args.encoding)
 
     # Imported late, so that --help and a wrong flag or file are answered at once.
-    from ringserve.engine.engine import Engine
+    from ringserve.frontend.engine import Engine
     from ringserve.measure.perplexity import measure_perplexity
 
     with closing(Engine(engine_config(args))) as engine:

@@ -98,14 +98,14 @@ def _simulation(args: argparse.Namespace, node: Node, arrivals: list[Arrival]) -
 
 def _serve_page(args: argparse.Namespace) -> int:
     # Imported late, so that a plan does not wait for the server's packages.
-    from ringserve.server.console import (
+    from ringserve.server.console.routes import (
         MAX_DRAWN_WINDOW,
         OWN_MODEL,
         Controls,
         Planner,
         serve_planner,
     )
-    from ringserve.server.listener import Listener
+    from ringserve.server.http.listener import Listener
 
     if max(args.window or 0, args.attention_sinks or 0) > MAX_DRAWN_WINDOW:
         raise StartupError(f"The page draws a window or sinks of at most {MAX_DRAWN_WINDOW:,}.")

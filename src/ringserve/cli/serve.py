@@ -9,15 +9,17 @@ from contextlib import ExitStack, closing
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.cli.server_flags import add_server_flags, allowed_origins, api_keys, notices
 from ringserve.config import EngineConfig
+from ringserve.core.client import CoreProcess
 from ringserve.errors import StartupError
 from ringserve.privacy import process
 from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.logs import configure_logging
 from ringserve.privacy.promises import WARNING, broken_promises
-from ringserve.server.access import Access
-from ringserve.server.listener import Listener, tls_context
-from ringserve.server.reloading import Reloader
-from ringserve.server.settings import ServerSettings, sampling_overrides
+from ringserve.request import sampling_overrides
+from ringserve.server.http.access import Access
+from ringserve.server.http.listener import Listener, tls_context
+from ringserve.server.http.reloading import Reloader
+from ringserve.server.settings import ServerSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     settings = server_settings(args)
+    sampling_overrides(config)  # a wrong value is refused before anything starts
     keys, origins = api_keys(args), allowed_origins(args)
     listener = Listener(args.host, args.port, _tls(args))
     access = Access(
@@ -47,18 +50,21 @@ def run(args: argparse.Namespace) -> int:
     gc.disable()  # until `settle`: start-up makes many objects, and little garbage
     with ExitStack() as stack:
         audit_log = args.audit_log and stack.enter_context(closing(AuditLog(args.audit_log)))
-        # Imported late, so that --help and a wrong flag are answered at once.
-        from ringserve.engine.engine import Engine
+        core = CoreProcess(config)
+        stack.callback(core.close, timeout=1)
+        # Imported while the core loads the model.
+        from ringserve.frontend.engine import Engine
         from ringserve.server.lifecycle import serve
         from ringserve.server.metrics import Metrics
         from ringserve.server.service import Service
 
         metrics = Metrics(settings.model_names[0])
-        engine = stack.enter_context(closing(Engine(config, metrics)))
+        engine = stack.enter_context(closing(Engine(config, metrics, core)))
         for line in engine.startup_lines:
             _say(line)
 
         def on_ready() -> None:
+            core.attach()
             process.settle()
             _say(f"Serving {settings.model_names[0]} at {listener.url}")
 
@@ -74,9 +80,6 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         log_level=args.uvicorn_log_level,
         openapi=not args.disable_fastapi_docs,
         allow_credentials=bool(args.allow_credentials),
-        auto_tool_choice=args.enable_auto_tool_choice is not False,
-        sampling_overrides=sampling_overrides(args.override_generation_config),
-        template_kwargs=args.default_chat_template_kwargs,
     )
 
 

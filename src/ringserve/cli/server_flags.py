@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from ringserve.backends import resolve_backend
 from ringserve.cli.key_file import read_keys
-from ringserve.cli.values import count, json_object, number, one_of, words
+from ringserve.cli.values import count, number, one_of, words
 from ringserve.errors import StartupError
-from ringserve.server.keys import Key, is_sendable, numbered_keys
+from ringserve.server.http.keys import Key, is_sendable, numbered_keys
 
 _SWITCH = argparse.BooleanOptionalAction
 _NO_LOG = "has no effect: requests are never logged"
@@ -52,27 +52,6 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help="critical, error, warning or info (default: warning)",
     )
     add("--disable-fastapi-docs", action=_SWITCH, help="do not serve /openapi.json")
-
-    add = parser.add_argument_group("requests").add_argument
-    add(
-        "--enable-auto-tool-choice",
-        action=_SWITCH,
-        help="let the model choose whether to call a tool (default: on)",
-    )
-    add(
-        "--override-generation-config",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help='sampling defaults over the model\'s, as in {"temperature": 0.5}',
-    )
-    add(
-        "--default-chat-template-kwargs",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help='variables for the chat template, as in {"enable_thinking": false}',
-    )
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", metavar="KEY", help="(default: $VLLM_API_KEY)")

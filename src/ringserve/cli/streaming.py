@@ -84,8 +84,8 @@ def open_stream(
         raise StartupError("--api-key is for a server. Add --url, or remove it.")
 
     # Imported here, so that the client of a server starts at once.
-    from ringserve.engine.engine import Engine
-    from ringserve.engine.sessions import local
+    from ringserve.frontend.engine import Engine
+    from ringserve.frontend.sessions import local
 
     with closing(Engine(config)) as engine, local.open_stream(engine, **options) as stream:
         yield stream

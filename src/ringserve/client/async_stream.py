@@ -12,7 +12,7 @@ from ringserve.client.errors import StreamEndedError
 from ringserve.client.exchange import Exchange
 from ringserve.client.options import AppendOptions, ConnectOptions, GenerateOptions
 from ringserve.client.results import Appended, Reply, StreamInfo, Token
-from ringserve.client.wire import Frame
+from ringserve.protocol.wire import Frame
 
 DEFAULT_URL = "ws://localhost:8000"
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ringserve.client import wire
 from ringserve.client.errors import StreamError
 from ringserve.client.results import Reply, Token, ToolCall, Usage
-from ringserve.client.wire import Frame
+from ringserve.protocol import wire
+from ringserve.protocol.wire import Frame
 
 # An endless generate must not fill the client's memory, so of the tokens that the caller has
 # iterated over, only this many stay for the Reply.

@@ -9,11 +9,11 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from ringserve.client import wire
 from ringserve.client.errors import ConnectionFailedError, StreamEndedError, StreamError
 from ringserve.client.exchange import Exchange
 from ringserve.client.results import Rebuilt
-from ringserve.client.wire import Disconnected, Frame, Link
+from ringserve.protocol import wire
+from ringserve.protocol.wire import Disconnected, Frame, Link
 
 logger = logging.getLogger("ringserve.client")
 

@@ -1,7 +1,7 @@
 """What the client raises."""
 
-from ringserve.client.wire import Frame
 from ringserve.errors import RingserveError
+from ringserve.protocol.wire import Frame
 
 
 class StreamError(RingserveError):

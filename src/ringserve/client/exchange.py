@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 from collections import deque
 
-from ringserve.client import wire
 from ringserve.client.calls import Call
 from ringserve.client.errors import StreamEndedError, StreamError
 from ringserve.client.history import History
 from ringserve.client.results import Rebuilt, StreamInfo
-from ringserve.client.wire import Frame
+from ringserve.protocol import wire
+from ringserve.protocol.wire import Frame
 
 MAX_UNREAD_TOKENS = 1024  # past it, replies go unacknowledged, which pauses the stream
 

@@ -4,10 +4,10 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from ringserve.client import wire
 from ringserve.client.calls import Call
 from ringserve.client.results import StreamInfo
-from ringserve.client.wire import Frame
+from ringserve.protocol import wire
+from ringserve.protocol.wire import Frame
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ class OpenOptions(TypedDict, total=False):
     format: Literal["chat", "raw"] | None
     system: str | None
     tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
     window: int | None
     attention_sinks: int | None
     pin_budget: int | None

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit, urlunsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from ringserve.client import wire
 from ringserve.client.connection import Dial
 from ringserve.client.errors import ConnectionFailedError
-from ringserve.client.wire import Disconnected, Link
+from ringserve.protocol import wire
+from ringserve.protocol.wire import Disconnected, Link
 
 _SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}
 

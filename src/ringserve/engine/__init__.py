@@ -1,1 +1,1 @@
-"""Schedule, execute, update: requests and streams over one model and one pool."""
+"""Released import paths. The code is in `ringserve.frontend`."""

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ringserve.engine.engine import Engine
 from ringserve.errors import RequestError
+from ringserve.frontend.engine import Engine
 from ringserve.request import Request, SamplingParams
 
 

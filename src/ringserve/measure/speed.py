@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from ringserve.client import AsyncStream
 from ringserve.config import EngineConfig
-from ringserve.engine.batch import run_batch
-from ringserve.engine.engine import Engine
-from ringserve.engine.sessions.local import open_stream_async
 from ringserve.execution.runner import Runner
+from ringserve.frontend.batch import run_batch
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.sessions.local import open_stream_async
 from ringserve.measure.floors import Floors
 from ringserve.measure.workload import Sizes, Work, Workload, percentile
 from ringserve.request import Request, SamplingParams

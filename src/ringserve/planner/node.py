@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from ringserve.commands import StreamOptions
 from ringserve.config import EngineConfig
-from ringserve.engine.capacity import Capacity
-from ringserve.engine.streams.opening import fit_ring
+from ringserve.core.capacity import Capacity
 from ringserve.errors import StartupError
 from ringserve.execution.memory import memory_limit
 from ringserve.execution.worker import max_logits_requests
+from ringserve.frontend.rings import stream_ring
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats, choose_formats
 from ringserve.models.sharding import cache_layout, plan_shards
@@ -94,9 +93,8 @@ class Node:
     def ring(self) -> RingShape:
         """The ring that `open` would get."""
         config = self.setup.config
-        options = StreamOptions(window=config.window, pin_budget=self.setup.pin_budget)
         sinks = max(config.attention_sinks, self.setup.system_prompt_tokens)
-        return fit_ring(options, sinks, self.capacity)
+        return stream_ring(self.capacity, sinks, config.window, self.setup.pin_budget)
 
     def _free_bytes(self, hardware: Hardware) -> int:
         """What the fullest rank leaves for the cache, counted in the whole model's blocks."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ringserve.engine.capacity import DEFAULT_POOL_SHARE, largest
+from ringserve.core.capacity import DEFAULT_POOL_SHARE, largest
 from ringserve.errors import RequestError
 from ringserve.planner.costs import Prices, compare_costs, cost_assumptions
 from ringserve.planner.node import GPU_WORKSPACE_BYTES, Node

@@ -9,15 +9,16 @@ from typing import Literal
 import numpy as np
 
 from ringserve.config import CacheLayout
-from ringserve.engine.choices import choose_ring
 from ringserve.errors import RequestError
+from ringserve.frontend.rings import request_ring
 from ringserve.planner.node import Node
 from ringserve.planner.timing import Work
 from ringserve.planner.workload import Arrival
 from ringserve.request import Request, SamplingParams
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring
-from ringserve.scheduling.scheduler import Limits, Scheduler, Slice
+from ringserve.scheduling.scheduled import ScheduledSequence
+from ringserve.scheduling.scheduler import Limits, Scheduler
 from ringserve.scheduling.sequence import Sequence
 from ringserve.scheduling.table import BlockTable, blocks_for, peak_blocks
 from ringserve.step import UNBOUNDED
@@ -50,7 +51,7 @@ class Contiguous(BlockTable):
 
 
 @dataclass(slots=True)
-class _Flight:
+class _Request:
     arrival: Arrival
     started: bool = False
     first_token: float = 0.0
@@ -108,9 +109,9 @@ def simulate(
     servers = [Server(node, policy, tally, advance) for _ in range(nodes * node.servers)]
     for arrival in arrivals:
         for server in servers:
-            if server.flights and server.clock < arrival.time:
+            if server.requests and server.clock < arrival.time:
                 server.run_until(arrival.time)
-        min(servers, key=lambda server: len(server.flights)).submit(arrival)
+        min(servers, key=lambda server: len(server.requests)).submit(arrival)
     for server in servers:
         server.run_until(math.inf)
     return Outcome(
@@ -141,41 +142,44 @@ class Server:
         self._timing, self._policy, self._tally, self._advance = node.timing, policy, tally, advance
         self._window = node.ring().window if policy == "rings" else None
         limits = Limits(
-            max_sequences=capacity.config.max_num_seqs,
+            max_num_seqs=capacity.config.max_num_seqs,
             max_tokens=capacity.config.max_num_batched_tokens,
             max_logits_requests=node.max_logits_requests,
             reservable_blocks=capacity.reservable_blocks,
             long_rope_after=node.setup.shape.long_rope_threshold or UNBOUNDED,
         )
         self.scheduler = Scheduler(BlockPool(capacity.num_blocks), limits)
-        self.flights: dict[Sequence, _Flight] = {}
+        self.requests: dict[Sequence, _Request] = {}
         self.clock = 0.0
 
     def submit(self, arrival: Arrival) -> None:
-        if len(self.flights) >= self._capacity.config.max_num_queued_reqs:
+        if len(self.requests) >= self._capacity.config.max_num_queued_reqs:
             self._tally.overloaded += 1
         elif (memory := self._memory(arrival)) is None:
             self._tally.too_long += 1
         else:
             sequence = Sequence(memory, array("i", [0]) * arrival.prompt_tokens, samples=True)
             self.clock = max(self.clock, arrival.time)
-            self.flights[sequence] = _Flight(arrival)
+            self.requests[sequence] = _Request(arrival)
             self.scheduler.add(sequence)
             return
         self._advance(1)
 
     def run_until(self, time: float) -> None:
         """Run the steps that begin before `time`."""
-        while self.flights and self.clock < time:
-            slices = self.scheduler.schedule()
-            assert slices, "the scheduler left requests waiting on an idle server"
+        while self.requests and self.clock < time:
+            batch = self.scheduler.schedule()
+            assert batch, "the scheduler left requests waiting on an idle server"
             self.scheduler.pool.take_edits()
-            began, seconds = self.clock, self._timing.step([work_of(piece) for piece in slices])
+            began, seconds = (
+                self.clock,
+                self._timing.step([work_of(scheduled) for scheduled in batch]),
+            )
             self.clock += seconds
-            self.scheduler.commit(slices, ())
+            self.scheduler.commit(batch, ())
             self._count_memory(seconds)
-            for piece in slices:
-                self._update(piece, began)
+            for scheduled in batch:
+                self._update(scheduled, began)
 
     def _memory(self, arrival: Arrival) -> BlockTable | Ring | None:
         """A ring is asked for where it is smaller than the request's pages, or the only way."""
@@ -184,7 +188,7 @@ class Server:
         params = SamplingParams(max_tokens=arrival.output_tokens, window=self._window)
         try:
             request = Request(prompt_token_ids=(), params=params)
-            shape = choose_ring(request, arrival.prompt_tokens, capacity)
+            shape = request_ring(request, arrival.prompt_tokens, capacity)
         except RequestError:
             return None
         pages = peak_blocks(layout, length, capacity.config.max_num_batched_tokens)
@@ -206,7 +210,7 @@ class Server:
             in_rings += memory.num_blocks * layout.block_size
             for group in memory.groups:
                 sinks = memory.shape.sinks if group.kept else 0
-                in_rings -= min(sequence.computed, group.window + sinks)
+                in_rings -= min(sequence.num_computed, group.window + sinks)
         used = pool.num_blocks - pool.available
         tally.steps += 1
         tally.wasted_slots += in_tables
@@ -214,39 +218,43 @@ class Server:
         tally.held_slot_seconds += used * layout.block_size * seconds
         tally.idle_slot_seconds += (in_tables + in_rings) * seconds
 
-    def _update(self, piece: Slice, began: float) -> None:
-        sequence, tally = piece.sequence, self._tally
-        flight = self.flights[sequence]
-        arrival = flight.arrival
-        if not flight.started:
-            flight.started = True
+    def _update(self, scheduled: ScheduledSequence, began: float) -> None:
+        sequence, tally = scheduled.sequence, self._tally
+        state = self.requests[sequence]
+        arrival = state.arrival
+        if not state.started:
+            state.started = True
             tally.queue.append(began - arrival.time)
-        if not piece.samples:
+        if not scheduled.samples:
             return
         sequence.extend((0,))
-        flight.tokens += 1
-        if flight.tokens == 1:
-            flight.first_token = self.clock
-        if flight.tokens < arrival.output_tokens:
+        state.tokens += 1
+        if state.tokens == 1:
+            state.first_token = self.clock
+        if state.tokens < arrival.output_tokens:
             return
-        tally.first_token.append(flight.first_token - arrival.time)
+        tally.first_token.append(state.first_token - arrival.time)
         tally.total.append(self.clock - arrival.time)
-        if flight.tokens > 1:
-            tally.per_token.append((self.clock - flight.first_token) / (flight.tokens - 1))
-        tally.output_tokens += flight.tokens
+        if state.tokens > 1:
+            tally.per_token.append((self.clock - state.first_token) / (state.tokens - 1))
+        tally.output_tokens += state.tokens
         tally.end = max(tally.end, self.clock)
         if isinstance(sequence.memory, Ring):
-            tally.evicted_tokens += sequence.memory.evicted(sequence.known)
+            tally.evicted_tokens += sequence.memory.evicted(sequence.num_tokens)
         self.scheduler.remove(sequence)
-        del self.flights[sequence]
+        del self.requests[sequence]
         self._advance(1)
 
 
-def work_of(piece: Slice) -> Work:
-    memory, tokens, context = piece.sequence.memory, piece.end - piece.start, piece.end
+def work_of(scheduled: ScheduledSequence) -> Work:
+    memory, tokens, context = (
+        scheduled.sequence.memory,
+        scheduled.end - scheduled.start,
+        scheduled.end,
+    )
     if isinstance(memory, Ring):
         context = min(context, memory.shape.window + memory.shape.sinks + tokens // 2)
-    return Work(tokens, context, piece.samples)
+    return Work(tokens, context, scheduled.samples)
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float] | None:

@@ -1,7 +1,7 @@
 """Fits the prompt tokens of a step to the time that a running generation may wait for a token."""
 
-from ringserve.scheduling.budget import Budget
-from ringserve.scheduling.slices import Slice
+from ringserve.scheduling.budget import TokenBudget
+from ringserve.scheduling.scheduled import ScheduledSequence
 
 FEWEST_TOKENS = 4  # so that prompts end even when decoding alone misses the target
 AIM = 0.9  # of the target, which leaves room for noise
@@ -14,14 +14,14 @@ class Pacer:
     the last step's time already holds both.
     """
 
-    def __init__(self, budget: Budget, target_seconds: float) -> None:
+    def __init__(self, budget: TokenBudget, target_seconds: float) -> None:
         self._budget = budget
         self._most = budget.prefill_tokens
         self._aim = AIM * target_seconds
         self._set(FEWEST_TOKENS)
 
-    def observe(self, slices: list[Slice], seconds: float) -> None:
-        sizes = [piece.end - piece.start for piece in slices]
+    def observe(self, batch: list[ScheduledSequence], seconds: float) -> None:
+        sizes = [scheduled.end - scheduled.start for scheduled in batch]
         prefill = sum(size for size in sizes if size > 1)
         if not prefill or 1 not in sizes:
             return

@@ -17,6 +17,7 @@ class BlockPool:
         self.prefixes = prefixes
         self.references: dict[int, int] = {}
         self.blocks_zeroed = 0
+        self.empty_slots = 0  # in the blocks of all block tables, which keep this count
         # Freed blocks go out before fresh ones, whose pages the system has not had to supply yet.
         self._freed: list[int] = []
         self._next_fresh = 0

@@ -28,7 +28,7 @@ def waits_for_sibling(sequence: Sequence, running: dict[Sequence, None]) -> bool
     if not isinstance(sequence.memory, BlockTable):
         return False
     shared = _reusable_blocks(sequence, sequence.prompt_length) * sequence.memory.layout.block_size
-    progress = [sibling.computed for sibling in sequence.siblings if sibling in running]
+    progress = [sibling.num_computed for sibling in sequence.siblings if sibling in running]
     return bool(progress) and max(progress) < shared
 
 
@@ -36,12 +36,12 @@ def reuse_sibling(sequence: Sequence, table: BlockTable) -> None:
     count = _reusable_blocks(sequence, sequence.prompt_length)
     shared = count * table.layout.block_size
     for sibling, blocks in _leaders(sequence):
-        if sibling.computed >= shared and table.adopt(count, blocks.block):
+        if sibling.num_computed >= shared and table.adopt(count, blocks.block):
             return
 
 
 def reuse_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> None:
-    most = _reusable_blocks(sequence, sequence.known)
+    most = _reusable_blocks(sequence, sequence.num_tokens)
     digests = _digests(sequence, cache, most)
     for count in range(most, 0, -1):
         if table.adopt(count, lambda group, index: cache.find((digests[index], group))):
@@ -51,7 +51,7 @@ def reuse_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> N
 def offer_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> None:
     if sequence.scope is None:
         return
-    full = sequence.computed // table.layout.block_size
+    full = sequence.num_computed // table.layout.block_size
     digests = _digests(sequence, cache, full)
     for index in range(sequence.blocks_offered, full):
         for group in range(len(table.groups)):

@@ -5,14 +5,15 @@ from collections import abc
 from operator import attrgetter
 
 from ringserve.scheduling import reuse
-from ringserve.scheduling.budget import Budget
+from ringserve.scheduling.budget import TokenBudget
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring
+from ringserve.scheduling.scheduled import Limits, ScheduledSequence
 from ringserve.scheduling.sequence import Sequence
-from ringserve.scheduling.slices import Limits, Slice
 from ringserve.scheduling.table import BlockTable
 
 __all__ = ["Limits", "Scheduler", "Slice"]
+Slice = ScheduledSequence  # its released name
 
 MAX_PARTIAL_PROMPTS = 4  # taking turns; more would delay every first token and free no request
 
@@ -25,11 +26,12 @@ class Scheduler:
     def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
-        self.budget = Budget(limits)
+        self.budget = TokenBudget(limits)
         self.waiting: list[Sequence] = []  # by arrival
         self.running: dict[Sequence, None] = {}  # these hold blocks; a stream at rest is not here
         self.reserved_blocks = 0  # by all rings
         self.stream_blocks = 0  # of those, by streams, which need never end
+        self.num_removed = 0
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
@@ -78,14 +80,26 @@ class Scheduler:
         memory.release()
         sequence.void()
         sequence.wipe()
+        sequence.task = None
+        self.num_removed += 1
 
-    def schedule(self, carried: abc.Mapping[Sequence, int] | None = None) -> list[Slice]:
+    def erase_prefixes(self, owner: str | None, user: str | None = None) -> None:
+        """Zero an owner's cached prefixes, or with None everyone's. Blocks in use go when freed."""
+        if self.pool.prefixes is not None:
+            for sequence in (*self.running, *self.waiting):
+                if owner is not None and sequence.scope and sequence.scope.belongs_to(owner, user):
+                    sequence.scope = None
+            self.pool.free(self.pool.prefixes.erase(owner, user))
+
+    def schedule(
+        self, placeholders: abc.Mapping[Sequence, int] | None = None
+    ) -> list[ScheduledSequence]:
         """Choose the next step. The pool's edits must run before it.
 
-        A sequence that is in an uncommitted step sits this one out, unless `carried` names the
+        A sequence that is in an uncommitted step sits this one out, unless `placeholders` names the
         logits request of the step before that draws its token.
         """
-        carried = carried or {}
+        placeholders = placeholders or {}
         if self.pool.prefixes is not None:
             self.pool.free(self.pool.prefixes.expire())
         for sequence in list(self.running):
@@ -96,49 +110,51 @@ class Scheduler:
         while True:
             preemptions = self.preemptions
             self._admit()
-            slices = self._allocate(self.budget.share(self.running, carried))
-            if slices or self.preemptions == preemptions:
+            batch = self._allocate(self.budget.share(self.running, placeholders))
+            if batch or self.preemptions == preemptions:
                 break
-        for piece in slices:
-            sequence = piece.sequence
+        for scheduled in batch:
+            sequence = scheduled.sequence
             sequence.in_flight += 1
-            self.drafted_tokens += len(piece.draft)
-            token_ids = sequence.tokens(piece.start, piece.end) + piece.draft
-            if piece.carried:
-                token_ids.append(~carried[sequence])
-            piece.chunks = sequence.memory.chunks(token_ids, piece.start)
-            piece.chunks[0].long_rope = sequence.long_rope
-        return slices
+            self.drafted_tokens += len(scheduled.draft)
+            token_ids = sequence.tokens(scheduled.start, scheduled.end) + scheduled.draft
+            if scheduled.has_placeholder:
+                token_ids.append(~placeholders[sequence])
+            scheduled.chunks = sequence.memory.chunks(token_ids, scheduled.start)
+            scheduled.chunks[0].long_rope = sequence.long_rope
+        return batch
 
-    def commit(self, slices: list[Slice], attention: abc.Iterable[abc.Sequence[float]]) -> None:
+    def commit(
+        self, batch: list[ScheduledSequence], attention: abc.Iterable[abc.Sequence[float]]
+    ) -> None:
         """Note that the step has run. Steps are committed in the order of their scheduling."""
         probes = iter(attention)
-        for piece in slices:
-            sequence, memory = piece.sequence, piece.sequence.memory
-            if piece.is_void:
-                for chunk in piece.chunks:
+        for scheduled in batch:
+            sequence, memory = scheduled.sequence, scheduled.sequence.memory
+            if scheduled.is_void:
+                for chunk in scheduled.chunks:
                     if chunk.probe:
                         next(probes)
                 continue
             sequence.in_flight -= 1
-            sequence.computed = piece.end
-            sequence.scored_from = max(sequence.scored_from, piece.end)
+            sequence.num_computed = scheduled.end
+            sequence.scored_from = max(sequence.scored_from, scheduled.end)
             if isinstance(memory, Ring):
-                memory.commit(piece.chunks, probes)
+                memory.commit(scheduled.chunks, probes)
                 sequence.forget(memory.shape.window + memory.shape.slack)
                 continue
             if self.pool.prefixes is not None:
                 reuse.offer_prefix(sequence, memory, self.pool.prefixes)
-            memory.trim(piece.end)
-        if self.waiting and any(len(piece.sequence.siblings) > 1 for piece in slices):
+            memory.trim(scheduled.end)
+        if self.waiting and any(len(scheduled.sequence.siblings) > 1 for scheduled in batch):
             self._admit()  # now, because a choice may end with its first token and free the prompt
 
     def keep_drafted_token(self, sequence: Sequence) -> None:
         """The sequence's newest token is the one that its draft had, so it is computed already."""
-        sequence.computed += 1
+        sequence.num_computed += 1
         self.drafted_tokens_kept += 1
         if isinstance(sequence.memory, BlockTable):
-            sequence.memory.grow(sequence.computed)
+            sequence.memory.grow(sequence.num_computed)
 
     def _admit(self) -> None:
         """Start waiting sequences in order. One that lacks blocks holds back all later ones."""
@@ -146,7 +162,7 @@ class Scheduler:
             return
         limits = self.limits
         active = [sequence for sequence in self.running if not sequence.paused]
-        seats = limits.max_sequences - sum(not sequence.in_stream for sequence in active)
+        free_seqs = limits.max_num_seqs - sum(not sequence.in_stream for sequence in active)
         prompts = [s for s in active if isinstance(s.memory, BlockTable) and s.remaining > 1]
         promised = sum(map(self._blocks_to_come, prompts))
         num_prompts, backlog = len(prompts), sum(sequence.remaining for sequence in prompts)
@@ -154,7 +170,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             memory = sequence.memory
             busy = num_prompts >= MAX_PARTIAL_PROMPTS and backlog >= limits.max_tokens
-            if sequence.paused or (not sequence.in_stream and (seats <= 0 or busy)):
+            if sequence.paused or (not sequence.in_stream and (free_seqs <= 0 or busy)):
                 continue
             if isinstance(memory, Ring):
                 rings_wait |= self.reserved_blocks + memory.num_blocks > limits.reservable_blocks
@@ -172,7 +188,7 @@ class Scheduler:
                 return
             self.waiting.remove(sequence)
             self.wake(sequence)
-            seats -= not sequence.in_stream
+            free_seqs -= not sequence.in_stream
 
     def _start(self, sequence: Sequence, table: BlockTable, promised: int) -> bool:
         """Take what can be reused, if the rest of the sequence's tokens will fit."""
@@ -185,34 +201,36 @@ class Scheduler:
         if not self._make_room(promised + self._blocks_to_come(sequence)):
             table.release()
             return False
-        sequence.computed = table.origin + table.length
+        sequence.num_computed = table.origin + table.length
         if cache is not None and sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-            self.prefix_queries += sequence.known
+            self.prefix_queries += sequence.num_tokens
             self.prefix_hits += cached
         return True
 
-    def _allocate(self, slices: list[Slice]) -> list[Slice]:
+    def _allocate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Grow the tables, oldest first and at the cost of the youngest, so the oldest ends."""
         waits = set()
-        for piece in sorted(slices, key=lambda piece: piece.sequence.arrival):
-            table = piece.sequence.memory
+        for scheduled in sorted(batch, key=lambda scheduled: scheduled.sequence.arrival):
+            table = scheduled.sequence.memory
             if not isinstance(table, BlockTable):
                 continue
-            while not piece.is_void and table.missing(piece.end) > self.pool.available:
-                if piece.carried:  # the token in flight may be its last
-                    waits.add(piece)
+            while not scheduled.is_void and table.missing(scheduled.end) > self.pool.available:
+                if scheduled.has_placeholder:  # the token in flight may be its last
+                    waits.add(scheduled)
                     break
                 self._preempt(self._victim())
-            if not piece.is_void and piece not in waits:
-                table.grow(piece.end)
-        slices = [piece for piece in slices if not piece.is_void and piece not in waits]
-        for piece in slices:
-            if piece.draft and isinstance(table := piece.sequence.memory, BlockTable):
-                if table.missing(piece.end + len(piece.draft)) > self.pool.available:
-                    del piece.draft[:]
-                table.grow(piece.end, spare=len(piece.draft))
-        return slices
+            if not scheduled.is_void and scheduled not in waits:
+                table.grow(scheduled.end)
+        batch = [
+            scheduled for scheduled in batch if not scheduled.is_void and scheduled not in waits
+        ]
+        for scheduled in batch:
+            if scheduled.draft and isinstance(table := scheduled.sequence.memory, BlockTable):
+                if table.missing(scheduled.end + len(scheduled.draft)) > self.pool.available:
+                    del scheduled.draft[:]
+                table.grow(scheduled.end, spare=len(scheduled.draft))
+        return batch
 
     def _make_room(self, blocks: int) -> bool:
         """Whether that many blocks are free, after taking those of paused sequences."""
@@ -232,7 +250,7 @@ class Scheduler:
         del self.running[sequence]
         sequence.memory.release()
         sequence.void()
-        sequence.computed = sequence.memory.origin
+        sequence.num_computed = sequence.memory.origin
         sequence.long_rope = self._is_long(sequence)
         sequence.digests, sequence.blocks_offered = [], 0
         insort(self.waiting, sequence, key=_by_arrival)
@@ -245,7 +263,7 @@ class Scheduler:
     def _blocks_to_come(self, sequence: Sequence) -> int:
         table = sequence.memory
         assert isinstance(table, BlockTable)
-        return max(0, table.peak(sequence.known, self.limits.max_tokens) - table.num_held)
+        return max(0, table.peak(sequence.num_tokens, self.limits.max_tokens) - table.num_held)
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.known > self.limits.long_rope_after
+        return sequence.num_tokens > self.limits.long_rope_after

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 from ringserve.scheduling.prefixes import Scope
 from ringserve.scheduling.ring import Ring
@@ -10,7 +11,7 @@ from ringserve.step import UNBOUNDED
 
 
 class Sequence:
-    """Positions below `computed` are in the cache; those below `known` have a token.
+    """Positions below `num_computed` are in the cache; those below `num_tokens` have a token.
 
     Unless the sequence `samples`, its last token stays uncomputed. That token's logits are what
     scoring or sampling the next one needs, so nothing else has to be saved between commands.
@@ -20,11 +21,12 @@ class Sequence:
         self, memory: BlockTable | Ring, token_ids: Iterable[int] = (), *, samples: bool = False
     ) -> None:
         self.memory = memory
+        self.task: Any = None  # its owner in the core, until it is removed
         self.samples = samples
-        self.computed = memory.origin
+        self.num_computed = memory.origin
         self.scored_from = UNBOUNDED  # from here on, each position's logits score the next token
         self.paused = False
-        self.in_stream = False  # a stream or its ask, which takes none of the seats for requests
+        self.in_stream = False  # a stream or its ask, which does not count toward max_num_seqs
         self.siblings: list[Sequence] = []  # the unfinished choices of its request
         self.scope: Scope | None = None  # set if it takes part in prefix caching
         self.cached_tokens: int | None = None  # found there when it was first admitted
@@ -32,23 +34,20 @@ class Sequence:
         self._tokens = array("i", token_ids)
         self._first = memory.origin
         self.prompt_length = len(self._tokens)
+        self.num_tokens = self._first + self.prompt_length
 
         # The scheduler's own notes.
         self.arrival = 0
         self.last_served = 0
-        self.in_flight = 0  # its slices in steps that are not committed yet
-        self.epoch = 0  # slices of an earlier one are void
+        self.in_flight = 0  # the steps that hold it and are not committed yet
+        self.epoch = 0  # what was scheduled in an earlier epoch is void
         self.long_rope = False
         self.digests: list[bytes] = []
         self.blocks_offered = 0
 
     @property
-    def known(self) -> int:
-        return self._first + len(self._tokens)
-
-    @property
     def remaining(self) -> int:
-        return max(0, self.known - self.computed - (not self.samples))
+        return max(0, self.num_tokens - self.num_computed - (not self.samples))
 
     @property
     def decodes(self) -> bool:
@@ -59,25 +58,30 @@ class Sequence:
 
     def extend(self, token_ids: Iterable[int]) -> None:
         self._tokens.extend(token_ids)
+        self.num_tokens = self._first + len(self._tokens)
 
-    def truncate(self, known: int) -> None:
-        """Take a ring back to where it stood when it had `known` tokens and was at rest."""
+    def append(self, token_id: int) -> None:
+        self._tokens.append(token_id)
+        self.num_tokens += 1
+
+    def truncate(self, num_tokens: int) -> None:
+        """Take a ring back to where it stood when it had `num_tokens` tokens and was at rest."""
         assert isinstance(self.memory, Ring)
-        del self._tokens[known - self._first :]
-        self.samples = False
+        del self._tokens[num_tokens - self._first :]
+        self.num_tokens, self.samples = num_tokens, False
         self.void()
-        self.computed = min(self.computed, max(self.memory.origin, known - 1))
-        self.memory.rewind(self.computed)
+        self.num_computed = min(self.num_computed, max(self.memory.origin, num_tokens - 1))
+        self.memory.rewind(self.num_computed)
 
     def void(self) -> None:
-        """Disown the slices in flight, and the draft."""
+        """Drop the draft, and the results of the steps in flight."""
         self.epoch += 1
         self.in_flight = 0
         del self.draft[:]
 
     def forget(self, history: int) -> None:
         """Drop all but `history` computed tokens, once that at least halves the buffer."""
-        old = self.computed - history - self._first
+        old = self.num_computed - history - self._first
         if old > 0 and 2 * old >= len(self._tokens):
             self._tokens, stale = self._tokens[old:], self._tokens
             self._first += old

@@ -52,10 +52,14 @@ class BlockTable:
 
     def grow(self, end: int, spare: int = 0) -> None:
         """Make room for positions below `end`, and for a draft of `spare` tokens after them."""
-        if each := self.missing(end + spare) // len(self.groups):
-            for blocks in self.groups:
+        groups, size, length = self.groups, self.layout.block_size, end - self.origin
+        if length + spare > len(groups[0]) * size:
+            each = self.missing(end + spare) // len(groups)
+            for blocks in groups:
                 blocks.extend(self.pool.allocate(each))
-        self.length = end - self.origin
+            self.pool.empty_slots += each * size * len(groups)
+        self.pool.empty_slots -= (length - self.length) * len(groups)
+        self.length = length
 
     def first_needed(self, group: int, position: int) -> int:
         """The first block of a group that a query at `position` reads."""
@@ -104,6 +108,7 @@ class BlockTable:
                 self.first_held[group] = index + 1
 
     def release(self) -> None:
+        self.pool.empty_slots -= self.empty_slots
         # Last blocks first, so that the prefix cache evicts a prefix from its end.
         for blocks, first in zip(self.groups, self.first_held, strict=True):
             self.pool.release(reversed(blocks[first:]))

@@ -5,17 +5,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from ringserve import __version__
-from ringserve.engine.sessions import Sessions
-from ringserve.server.access import Access
-from ringserve.server.audit import Audited
-from ringserve.server.console import console_routes
-from ringserve.server.errors import add_error_handlers
-from ringserve.server.middleware import KeyCheck, KeyLimit, RequestIds, SiteCheck, Wiped
-from ringserve.server.missing_routes import missing_routes
-from ringserve.server.openapi import DocumentedApp
-from ringserve.server.routes import model_routes, status_routes
+from ringserve.frontend.sessions.registry import Sessions
+from ringserve.server.console.routes import console_routes
+from ringserve.server.http.access import Access
+from ringserve.server.http.audit import Audited
+from ringserve.server.http.errors import add_error_handlers
+from ringserve.server.http.middleware import KeyCheck, KeyLimit, RequestIds, SiteCheck, Wiped
+from ringserve.server.http.openapi import DocumentedApp
+from ringserve.server.openai.missing_routes import missing_routes
+from ringserve.server.openai.routes import model_routes, status_routes
 from ringserve.server.service import Service
-from ringserve.server.streams import stream_routes
+from ringserve.server.streams.routes import stream_routes
 
 
 def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:

@@ -3,35 +3,41 @@
 import asyncio
 import contextlib
 import logging
-import os
 import resource
+import signal
 import socket
-import threading
 import time
 from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
-from ringserve.engine.engine import Engine
-from ringserve.engine.sessions import Sessions
-from ringserve.engine.sessions.limits import MAX_FRAME_BYTES
+from ringserve.frontend.sessions.registry import Sessions
 from ringserve.privacy.residue import WipingExecutor
-from ringserve.server.access import Access
+from ringserve.protocol.limits import MAX_FRAME_BYTES
 from ringserve.server.app import create_app
-from ringserve.server.connections import ALLOWANCE, Allowance, max_connections
-from ringserve.server.limits import MAX_HEAD_BYTES
-from ringserve.server.listener import Listener
-from ringserve.server.protocols import WIPER, ForgetfulHttp, ForgetfulWebSocket
-from ringserve.server.reloading import Reloader
+from ringserve.server.http.access import Access
+from ringserve.server.http.connections import (
+    SHARED,
+    LimitedHttp,
+    LimitedWebSocket,
+    Shared,
+    max_connections,
+)
+from ringserve.server.http.limits import MAX_HEAD_BYTES
+from ringserve.server.http.listener import Listener
+from ringserve.server.http.reloading import Reloader
 from ringserve.server.service import Service
-from ringserve.server.warden import ServerWarden
+from ringserve.server.streams.hooks import ServerHooks
 
 _PING_SECONDS = 20.0
 _POLL_SECONDS = 0.1
 _FLUSH_SECONDS = 2  # for the last bytes of replies to leave, once the work has ended
 _FAILING_SECONDS = 2  # for probes and clients to learn that the engine has died
 _LAST_SECONDS = 10  # after the drain, for an engine that is stuck
+# After the drain, the kernel's alarm ends a process that cannot end itself, as when it has no
+# memory left. The core then zeroes its cache and exits too.
+_EXIT_SECONDS = 30
 # asyncio warns of each write between a client's leaving and the loop's next turn.
 _CLIENT_LEFT = ("socket.send() raised exception.", "SSL connection is closed")
 
@@ -48,13 +54,13 @@ def serve(
     """Serve until SIGTERM or SIGINT. A second signal ends the wait for work under way."""
     _raise_file_limit()
     logging.getLogger("asyncio").addFilter(lambda record: record.msg not in _CLIENT_LEFT)
-    sessions = Sessions(service.engine, ServerWarden(service, access))
+    sessions = Sessions(service.engine, ServerHooks(service, access))
     config = uvicorn.Config(
         create_app(service, sessions, access),
         # uvloop, httptools and compression each keep what users sent in buffers of their own.
         loop="asyncio",
-        http=ForgetfulHttp,
-        ws=ForgetfulWebSocket,
+        http=LimitedHttp,
+        ws=LimitedWebSocket,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws_per_message_deflate=False,
         # Twice the limit, so that a frame a little too large gets an error and not a hang-up.
@@ -92,8 +98,8 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(WipingExecutor())
-        self.lifespan.state[WIPER] = self._service.wiper
-        self.lifespan.state[ALLOWANCE] = Allowance(max_connections(self._service.engine.config))
+        connections = max_connections(self._service.engine.config)
+        self.lifespan.state[SHARED] = Shared(connections, self._service.wiper)
         await super().startup(sockets)
         self._on_ready()
 
@@ -104,24 +110,35 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's handler raises the signal again at the end, before the engine could be closed.
+        if not self.should_exit:
+            signal.alarm(min(int(self._service.settings.shutdown_timeout), 1 << 30) + _EXIT_SECONDS)
         self._hurry = self.should_exit
         self.should_exit = self._service.draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The port stays open meanwhile, for /ready to fail on and for streams to resume on.
-        service = self._service
-        if service.engine.failure is None:
+        service, engine = self._service, self._service.engine
+        if engine.failure is None:
             await self._drain()
-        if (failure := service.engine.failure) is not None:
+        if (failure := engine.failure) is not None:
             logger.error("%s Shutting down.", failure)
             self._sessions.tell_all({"type": "error", "code": "engine_error", "message": failure})
             await asyncio.sleep(_FAILING_SECONDS)
-        threading.Thread(target=_exit_if_stuck, args=[service.engine], daemon=True).start()
+        signal.alarm(_EXIT_SECONDS)
         service.stopping.set()
+        ending = asyncio.create_task(self._end_work(sockets))
+        while not (await asyncio.wait([ending], timeout=_LAST_SECONDS))[0] and engine.healthy:
+            pass
+        if not engine.healthy and engine.failure is None:
+            logger.error("The engine does not answer. Exiting without zeroing its cache.")
+            engine.close()
+        await ending
+
+    async def _end_work(self, sockets: list[socket.socket] | None) -> None:
         await self._sessions.close()
         await super().shutdown(sockets)
-        await service.wiper.wipe()  # the audit log's last records wait for it
-        service.close()
+        await self._service.wiper.wipe()  # the audit log's last records wait for it
+        self._service.close()
 
     async def _drain(self) -> None:
         service = self._service
@@ -146,15 +163,6 @@ class _Server(uvicorn.Server):
             revocation = asyncio.create_task(self._sessions.erase_all(name))
             self._revocations.add(revocation)
             revocation.add_done_callback(self._revocations.discard)
-
-
-def _exit_if_stuck(engine: Engine) -> None:
-    """Every orderly way out waits for the engine's thread."""
-    time.sleep(_LAST_SECONDS)
-    while engine.healthy:
-        time.sleep(1)
-    logger.error("The engine does not answer. Exiting without zeroing its cache.")
-    os._exit(1)
 
 
 def _raise_file_limit() -> None:

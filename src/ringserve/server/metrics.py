@@ -1,7 +1,6 @@
 """Prometheus metrics, with vLLM's names, types, labels and buckets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,10 +14,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ringserve.request import Completion, Observer
-
-if TYPE_CHECKING:
-    from ringserve.engine.engine import Engine
+from ringserve.core.client import CoreProcess
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.outputs import Observer, OutputProcessor
+from ringserve.request import FinishReason
 
 # fmt: off
 _FIRST_TOKEN_BUCKETS = (
@@ -42,7 +41,6 @@ class Metrics(Observer):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._labels = {"model_name": model_name, "engine": "0"}
         self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
         self._first_token = self._histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
         )
@@ -72,7 +70,7 @@ class Metrics(Observer):
             for reason, label in _FINISH_LABELS.items()
         }
 
-    def watch(self, engine: "Engine") -> None:
+    def watch(self, engine: Engine) -> None:
         """Add the engine's own gauges and counters, which are read at each scrape."""
         self._registry.register(_EngineCollector(engine, self._labels))
 
@@ -92,12 +90,12 @@ class Metrics(Observer):
     def next_token(self, seconds: float) -> None:
         self._next_token.observe(seconds)
 
-    def completed(self, completion: Completion) -> None:
-        self._finished[completion.finish_reason].inc()
-        self._total_time.observe(completion.total_time)
-        self._queue_time.observe(completion.queue_time)
-        self._prompt_tokens.observe(completion.prompt_tokens)
-        self._generation_tokens.observe(completion.generation_tokens)
+    def finished(self, reply: OutputProcessor, reason: FinishReason, now: float) -> None:
+        self._finished[reason].inc()
+        self._total_time.observe(now - reply.arrived_at)
+        self._queue_time.observe(max(0.0, (reply.scheduled_at or now) - reply.arrived_at))
+        self._prompt_tokens.observe(reply.prompt_tokens)
+        self._generation_tokens.observe(reply.completion_tokens)
 
     def _histogram(self, name: str, summary: str, buckets: Sequence[float]) -> Histogram:
         return Histogram(
@@ -106,20 +104,21 @@ class Metrics(Observer):
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: "Engine", labels: dict[str, str]) -> None:
+    def __init__(self, engine: Engine, labels: dict[str, str]) -> None:
         self._engine = engine
         self._labels = labels
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        usage = stats.used_blocks / stats.total_blocks
+        yield from self._process_metrics()
+        stats, total_blocks = self._engine.stats(), self._engine.capacity.num_blocks
+        usage = stats.used_blocks / total_blocks
         waste = stats.wasted_slots / max(stats.ordinary_slots, 1)
         gauges = [
             ("vllm:num_requests_running", "Requests in the running batch.", stats.running),
             ("vllm:num_requests_waiting", "Requests that wait for room.", stats.waiting),
             ("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", usage),
             ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
-            ("ringserve:streams_open", "Streams, attached or not.", stats.streams_open),
+            ("ringserve:streams_open", "Streams, attached or not.", self._engine.streams.taken),
             ("ringserve:kv_slots", "Slots that ordinary requests hold.", stats.ordinary_slots),
             ("ringserve:kv_waste_ratio", "Share of kv_slots that hold no token.", waste),
         ]
@@ -146,11 +145,23 @@ class _EngineCollector(Collector):
             "block_size": str(config.block_size),
             "cache_dtype": config.kv_cache_dtype,
             "enable_prefix_caching": str(config.enable_prefix_caching),
-            "kv_cache_memory_bytes": str(stats.total_blocks * self._engine.layout.block_bytes),
+            "kv_cache_memory_bytes": str(total_blocks * self._engine.layout.block_bytes),
             # Routers multiply this by block_size for the capacity in tokens, so a token's blocks
             # in all layer groups count as one.
-            "num_gpu_blocks": str(stats.total_blocks // len(self._engine.layout.group_windows)),
+            "num_gpu_blocks": str(total_blocks // len(self._engine.layout.group_windows)),
         }
         info = GaugeMetricFamily("vllm:cache_config_info", "The cache's shape.", labels=list(cache))
         info.add_metric(list(cache.values()), 1)
         yield info
+
+    def _process_metrics(self) -> Iterator[Metric]:
+        """Memory and processor time are those of the front end and the core together."""
+        core, of_core = self._engine.client, {}
+        if isinstance(core, CoreProcess):
+            families = ProcessCollector(pid=lambda: core.pid, registry=None).collect()
+            of_core = {family.name: family.samples[0].value for family in families}
+        for family in ProcessCollector(registry=None).collect():
+            if family.name.endswith(("memory_bytes", "cpu_seconds")):
+                (sample,) = family.samples
+                family.samples = [sample._replace(value=sample.value + of_core.get(family.name, 0))]
+            yield family

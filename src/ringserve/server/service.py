@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from ringserve.engine.engine import Engine
+from ringserve.frontend.engine import Engine
 from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.residue import WipingExecutor
-from ringserve.server import limits
-from ringserve.server.budget import Budget, Share
-from ringserve.server.errors import HttpError, audit_unavailable
+from ringserve.server.http import limits
+from ringserve.server.http.budget import ByteBudget, Share
+from ringserve.server.http.errors import HttpError, audit_unavailable
+from ringserve.server.http.wiper import Wiper
 from ringserve.server.metrics import Metrics
 from ringserve.server.settings import ServerSettings
-from ringserve.server.wiper import Wiper
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ class Service:
         self.requests = 0  # under way
         self._small_lane = WipingExecutor(8, "request")
         self._large_lane = WipingExecutor(1, "large-request")
-        self._bodies = Budget()
+        self._bodies = ByteBudget()
         metrics.watch(engine)
         metrics.watch_audit_log(lambda: audit_log is not None and not audit_log.flush())
 

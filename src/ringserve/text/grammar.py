@@ -109,7 +109,9 @@ class GrammarCompiler:
         self._trie: LLTokenizer | None = None
 
     def compile(self, form: StructuredOutputsParams) -> Grammar:
-        source = lark.grammar_source(form)
+        return self.compile_source(lark.grammar_source(form))
+
+    def compile_source(self, source: str) -> Grammar:
         if len(source) >= TRIAL_FROM:
             _check(trial_error(source, self._vocab_size + 1, self._special_tokens))
         matcher = self._start_on_deep_stack(self._token_trie(), source)

@@ -83,6 +83,7 @@ class Subject:
         return self.log_path.read_text(errors="replace")
 
     def processes(self) -> list[psutil.Process]:
+        """The front end, the core, and then the core's ranks."""
         if self._child.poll() is not None:
             raise RingserveError(f"The server ended with status {self._child.returncode}.")
         server = psutil.Process(self._child.pid)

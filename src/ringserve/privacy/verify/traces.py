@@ -15,9 +15,9 @@ _DISK, _NETWORK = "Disk", "Network"
 
 
 def unexplained_writes(subject: Subject) -> int:
-    """What the server's process has passed to write(2), less what its two logs account for."""
+    """What the front end and the core have passed to write(2), less what is in the two logs."""
     with subject.stopped():
-        written: int = subject.processes()[0].io_counters().write_chars
+        written: int = sum(each.io_counters().write_chars for each in subject.processes()[:2])
         audit = subject.audit_path.read_bytes()
         head = Path(f"{subject.audit_path}.head").stat().st_size  # rewritten with each record
         return written - subject.log_path.stat().st_size - len(audit) - head * audit.count(b"\n")

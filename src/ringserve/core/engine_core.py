@@ -1,0 +1,225 @@
+"""The engine loop: read commands, schedule a step, run it, and send one list of outputs."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX
+
+from ringserve.config import EngineConfig
+from ringserve.core import messages
+from ringserve.core.batch import InFlightBatch, Outbox
+from ringserve.core.messages import Command, Done, Failed, Ready, StepOutputs, Stopped
+from ringserve.core.requests import RequestState, add_choices
+from ringserve.core.sampling import SamplerFactory
+from ringserve.core.startup import check_config, load_text, make_scheduler, plan_memory
+from ringserve.core.streams import StreamState
+from ringserve.errors import safe_error
+from ringserve.execution.runner import Runner
+from ringserve.privacy.residue import WipingExecutor, wipe_stack
+from ringserve.scheduling.pacing import Pacer
+from ringserve.scheduling.sequence import Sequence
+from ringserve.step import Step
+from ringserve.text.grammar import Grammar
+
+WIPE_INTERVAL = 0.1  # seconds; a busy engine wipes what ended sequences left this often
+MAX_COMPILING = 8  # grammars at once
+
+
+class EngineCore:
+    """One thread calls `run`, and it alone touches the scheduler and the runner."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        send: Callable[[Ready | StepOutputs | Stopped], None],
+        wipe_residue: Callable[[], None] = wipe_stack,
+    ) -> None:
+        check_config(config)
+        self.runner = runner = Runner(config)
+        try:
+            ready = plan_memory(config, runner)
+            send(ready)  # first, so that a front end in another process loads its tokenizer too
+            self.tokenizer, stop_token_ids, self._compiler = load_text(ready, config, runner)
+        except BaseException:
+            runner.close()
+            raise
+        self.scheduler = make_scheduler(ready.capacity, runner)
+        self._samplers = SamplerFactory(config, self.tokenizer, stop_token_ids)
+        self._pacer = None
+        if config.target_token_time_ms is not None:
+            self._pacer = Pacer(self.scheduler.budget, config.target_token_time_ms / 1000)
+        self._send = send
+        self._wipe_residue = wipe_residue
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._outbox = Outbox()
+        self._compiling = WipingExecutor(MAX_COMPILING, "grammar")
+        self._requests: dict[int, RequestState] = {}
+        self._streams: dict[int, StreamState] = {}
+        self._in_flight: deque[InFlightBatch] = deque()
+        self._commands_read = 0
+        self._removed_at_wipe = 0
+        self._wiped_at = 0.0
+        self._stopped: str | None = None
+        runner.on_failure = self.stop
+        if runner.failure is not None:
+            self.stop(runner.failure)
+
+    def submit(self, command: Command) -> None:
+        self.call_soon(partial(self._handle, command))
+
+    def call_soon(self, action: Callable[[], object]) -> None:
+        """Run `action` on the core's thread, between two steps. Any thread may call this."""
+        self._inbox.put(action)
+
+    def stop(self, reason: str = "The engine has shut down.") -> None:
+        self._stopped = self._stopped or reason
+        self.call_soon(lambda: None)  # wakes the loop
+
+    def run(self) -> None:
+        try:
+            while self._stopped is None:
+                self._read_inbox()
+                self._flush(idle=False)
+                if self._stopped is None and not self._step():
+                    self._zero()
+                    self._flush(idle=True)
+                    self._wait()
+        except Exception as error:
+            self.stop(f"The engine has failed: {safe_error(error)}")
+        self._send(Stopped(str(self._stopped)))
+        self._release_everything()
+
+    def _wait(self) -> None:
+        """Sleep until a command comes or a cached prefix expires."""
+        prefixes = self.scheduler.pool.prefixes
+        timeout = prefixes.seconds_to_expiry() if prefixes else None
+        with contextlib.suppress(Empty):
+            self._inbox.get(timeout=timeout and min(timeout, TIMEOUT_MAX))()
+
+    def _read_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):  # later ones wait, so that steps are never starved
+            self._inbox.get()()
+
+    def _step(self) -> bool:
+        """Submit a step if the runner has room for one; otherwise finish the oldest."""
+        batches, runner = self._in_flight, self.runner
+        placeholders: dict[Sequence, int] | None = {} if len(batches) < runner.depth else None
+        if placeholders is None and runner.overlaps and len(batches) == 1:
+            placeholders = batches[0].placeholders()
+        if placeholders is not None and (scheduled := self.scheduler.schedule(placeholders)):
+            batches.append(InFlightBatch(scheduled, self.scheduler))
+            runner.submit(batches[-1].step)
+            if runner.overlaps or len(batches) < runner.depth:
+                return True
+        if not batches:
+            return False
+        batch, result = batches.popleft(), runner.collect()
+        now = time.monotonic()
+        if self._pacer is not None:
+            self._pacer.observe(batch.scheduled, now - batch.began)
+            if batches and runner.overlaps:  # the next step has only waited so far
+                batches[0].began = now
+        self._outbox.step_began = batch.began
+        batch.deliver(result)
+        if now > self._wiped_at + WIPE_INTERVAL and self._scratch_is_stale:
+            self._zero()
+        self._flush(idle=False, always=True)
+        return True
+
+    def _flush(self, idle: bool, always: bool = False) -> None:
+        outbox = self._outbox
+        if not (idle or always or outbox.outputs):
+            return
+        if outbox.zero_first:  # an output among these promises that memory is zeroed
+            self._zero()
+        outputs, outbox.outputs, outbox.zero_first = outbox.outputs, [], False
+        stats = outbox.stats(self.scheduler, self.runner.layout.block_size)
+        self._send(
+            StepOutputs(outputs, stats, time.monotonic(), self._commands_read if idle else None)
+        )
+
+    def _handle(self, command: Command) -> None:
+        self._commands_read += 1
+        scheduler, outbox, layout = self.scheduler, self._outbox, self.runner.layout
+        match command:
+            case messages.StreamCommand() if command.stream in self._streams:
+                self._streams[command.stream].enqueue(command)
+            case messages.StreamCommand():
+                self._samplers.grammars.pop(command.id, None)
+                outbox.zero_first = True  # it may be a close, after a failure ended the stream
+                outbox.add(Failed(command.id, "The stream has ended.", "closed"))
+            case messages.AddRequest():
+                add_choices(command, self._requests, self._samplers, layout, scheduler, outbox)
+            case messages.OpenStream():
+                self._streams[command.stream] = stream = StreamState(
+                    command, self._samplers, layout, scheduler, outbox, self._streams.pop
+                )
+                stream.open(command.id)
+            case messages.Abort():
+                for each in command.ids:
+                    self._samplers.grammars.pop(each, None)
+                    if command.stream in self._streams:
+                        self._streams[command.stream].abort(each)
+                    elif each in self._requests:
+                        self._requests[each].abort()
+            case messages.Pause():
+                for each in command.ids:
+                    if task := self._requests.get(each) or self._streams.get(each):
+                        task.pause(command.paused)
+            case messages.CompileGrammar():
+                self._compiling.submit(self._compile, command)
+            case messages.ErasePrefixes():
+                scheduler.erase_prefixes(command.owner, command.user)
+                self._zero()
+                outbox.add(Done(command.id))
+            case messages.Wipe():
+                self._zero()
+                self._wipe_residue()
+                outbox.add(Done(command.id))
+
+    def _compile(self, command: messages.CompileGrammar) -> None:
+        """Runs off the loop, since a large grammar can take seconds."""
+        try:
+            grammar = self._compiler.compile_source(command.source)
+        except Exception as error:
+            self.call_soon(partial(self._outbox.add, Failed.of(command.id, safe_error(error))))
+        else:
+            self.call_soon(partial(self._keep_grammar, command.id, grammar))
+
+    def _keep_grammar(self, id: int, grammar: Grammar) -> None:
+        self._samplers.grammars[id] = grammar
+        self._outbox.add(Done(id))
+
+    @property
+    def _scratch_is_stale(self) -> bool:
+        """Whether the activations and logits may hold something of a sequence that has ended."""
+        return self.scheduler.num_removed != self._removed_at_wipe
+
+    def _zero(self) -> None:
+        """Zero the freed blocks and the scratch memory without waiting for the next step."""
+        if self.runner.failure is not None:  # the ranks and their memory are gone
+            return
+        if edits := self.scheduler.pool.take_edits():
+            self.runner.execute(Step(edits))
+        if self._scratch_is_stale:
+            self.runner.wipe_scratch()
+            wipe_stack()
+            self._removed_at_wipe, self._wiped_at = self.scheduler.num_removed, time.monotonic()
+
+    def _release_everything(self) -> None:
+        self._compiling.shutdown(wait=False, cancel_futures=True)
+        for request in self._requests.values():
+            request.release()
+        for stream in self._streams.values():
+            stream.release()
+        while self._in_flight and self.runner.overlaps:  # a step holds its tokens until collected
+            self._in_flight.popleft()
+            with contextlib.suppress(Exception):
+                self.runner.collect()
+        self._in_flight.clear()
+        self.scheduler.erase_prefixes(None)
+        with contextlib.closing(self.runner):
+            self._zero()

@@ -1,0 +1,86 @@
+"""From the operator's flags and a loaded model to the parts of the core."""
+
+from pathlib import Path
+
+from ringserve.config import BLOCK_SIZES, EngineConfig
+from ringserve.core.capacity import Capacity
+from ringserve.core.messages import Ready
+from ringserve.core.speculation import Speculation
+from ringserve.errors import RequestError, StartupError
+from ringserve.execution.runner import Runner
+from ringserve.models.checkpoint import resolve_model
+from ringserve.request import check_count
+from ringserve.scheduling.pool import BlockPool
+from ringserve.scheduling.prefixes import PrefixCache
+from ringserve.scheduling.ring import RingShape
+from ringserve.scheduling.scheduler import Limits, Scheduler
+from ringserve.step import UNBOUNDED
+from ringserve.text.grammar import GrammarCompiler
+from ringserve.text.tokenizer import Tokenizer
+
+
+def check_config(config: EngineConfig) -> None:
+    lowest = {
+        **{"max_num_seqs": 1, "max_num_batched_tokens": 1, "max_num_queued_reqs": 1},
+        **{"kv_cache_memory_bytes": 1, "max_model_len": 2, "threads": 1, "window": 1},
+        **{"attention_sinks": 0, "max_streams": 0},
+    }
+    try:
+        for name, low in lowest.items():
+            check_count("--" + name.replace("_", "-"), getattr(config, name), low)
+    except RequestError as error:
+        raise StartupError(str(error)) from None
+    if config.speculative_config is not None:
+        Speculation.parse(config.speculative_config)
+    for name in ("target_token_time_ms", "step_timeout"):
+        if (value := getattr(config, name)) is not None and not value > 0:
+            raise StartupError(f"--{name.replace('_', '-')} must be above 0.")
+    if config.block_size not in BLOCK_SIZES:
+        raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
+
+
+def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
+    """Size the pool of blocks and allocate it."""
+    model, folder = runner.model_config, runner.folder
+    if config.tokenizer is not None:
+        folder = resolve_model(config.tokenizer, weights=False, progress=False)
+    capacity = Capacity(
+        config=config,
+        layout=runner.layout,
+        rank_block_bytes=runner.rank_block_bytes,
+        trained_context=model.max_positions,
+        rope_varies_with_length=model.rope_varies_with_length,
+    ).planned(runner.pool_bytes(), on_gpu=runner.on_gpu)
+    for flag, window in (("--window", config.window), ("--roll-context", int(config.roll_context))):
+        try:
+            if window:
+                capacity.check(RingShape(window=window, sinks=config.attention_sinks))
+        except RequestError as error:
+            raise StartupError(f"{flag} cannot be served. {error}") from None
+    runner.allocate(capacity.num_blocks)
+    folders = str(runner.folder), str(folder)
+    return Ready(*folders, runner.description, model.vocab_size, runner.sampling_defaults, capacity)
+
+
+def load_text(
+    ready: Ready, config: EngineConfig, runner: Runner
+) -> tuple[Tokenizer, frozenset[int], GrammarCompiler]:
+    """Stop strings and grammars decide which tokens are sampled, so the core needs a tokenizer."""
+    tokenizer = Tokenizer.load(Path(ready.tokenizer_folder), config.chat_template)
+    stops = {*runner.stop_token_ids, tokenizer.eos_token_id}
+    stop_token_ids = frozenset(t for t in stops if t is not None and t < ready.vocab_size)
+    return tokenizer, stop_token_ids, GrammarCompiler(tokenizer, ready.vocab_size, stop_token_ids)
+
+
+def make_scheduler(capacity: Capacity, runner: Runner) -> Scheduler:
+    config = capacity.config
+    prefixes = PrefixCache(config.prefix_cache_ttl) if config.enable_prefix_caching else None
+    limits = Limits(
+        max_num_seqs=config.max_num_seqs,
+        max_tokens=config.max_num_batched_tokens,
+        max_logits_requests=runner.max_logits_requests,
+        reservable_blocks=capacity.reservable_blocks,
+        long_rope_after=runner.model_config.long_rope_threshold or UNBOUNDED,
+        stages=runner.depth,
+    )
+    return Scheduler(BlockPool(capacity.num_blocks, prefixes), limits)

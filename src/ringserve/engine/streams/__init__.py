@@ -1,1 +1,0 @@
-"""Runs the commands of a stream on its ring."""

@@ -1,0 +1,173 @@
+"""The engine as its callers see it. Every method may be called from any thread."""
+
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ringserve.config import EngineConfig
+from ringserve.core import messages
+from ringserve.core.client import CoreProcess, CoreThread
+from ringserve.errors import EngineError, OverloadedError, RequestError
+from ringserve.frontend.connection import CoreConnection, Handler
+from ringserve.frontend.inputs import InputProcessor
+from ringserve.frontend.output_queue import OutputQueue
+from ringserve.frontend.outputs import Observer, OutputProcessor
+from ringserve.frontend.rings import request_ring
+from ringserve.request import Request, SamplingParams, sampling_overrides
+from ringserve.scheduling.prefixes import Scope
+from ringserve.text import lark
+from ringserve.text.replies import ReplyPlan, check_parsers
+
+if TYPE_CHECKING:
+    from ringserve.execution.runner import Runner
+
+
+class Engine:
+    """Without a `process`, the core runs on a thread of this one."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        observer: Observer | None = None,
+        process: CoreProcess | None = None,
+    ) -> None:
+        check_parsers(config.tool_call_parser, config.reasoning_parser)
+        sampling_overrides(config)  # a wrong flag is refused before the model loads
+        self.config = config
+        self.observer = observer or Observer()
+        self.client = client = process or CoreThread(config)
+        self.core = CoreConnection(client)
+        self.ready = ready = self.core.ready
+        shared = client.core.tokenizer if isinstance(client, CoreThread) else None
+        self.inputs = InputProcessor(config, ready, shared)
+        self.tokenizer = self.inputs.tokenizer
+        self.vocab_size = ready.vocab_size
+        self.capacity = capacity = ready.capacity
+        self.layout = capacity.layout
+        self.max_model_len = capacity.max_model_len
+        self.default_window = capacity.default_window
+        self.startup_lines = [f"Model: {config.model}, {ready.description}", *capacity.describe()]
+        self.choices = Quota(config.max_num_queued_reqs, "requests (--max-num-queued-reqs)", 1)
+        self.streams = Quota(config.max_streams, "streams (--max-streams)", 5)
+
+    @property
+    def runner(self) -> "Runner":
+        """For benchmarks, which keep the core in their own process."""
+        assert isinstance(self.client, CoreThread)
+        return self.client.core.runner
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped for good. One that is only stuck may recover."""
+        return self.core.failure
+
+    @property
+    def healthy(self) -> bool:
+        """False once the engine has stopped, and while it is stuck in one step."""
+        now = time.monotonic()
+        silence = now - (self.core.silent_since or now)
+        return self.failure is None and silence < self.config.step_timeout
+
+    def stats(self) -> messages.EngineStats:
+        return self.core.stats
+
+    def submit(
+        self, request: Request, plan: ReplyPlan | None = None, queue: OutputQueue | None = None
+    ) -> OutputQueue:
+        """Check a request and queue it. This waits while its grammar compiles."""
+        if self.failure is not None:
+            raise EngineError(self.failure)
+        params, arrived_at = request.params, time.monotonic()
+        if params.n > self.choices.limit:
+            message = f"n is above --max-num-queued-reqs; use at most {self.choices.limit}."
+            raise RequestError(message, param="n")
+        prompt = self.inputs.token_array(request.prompt_token_ids, "prompt")
+        ring = request_ring(request, len(prompt), self.capacity, self.stats().stream_blocks)
+        if params.max_tokens is None:
+            room = ring.window if ring else self.max_model_len - len(prompt)
+            params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+        queue, ids = queue or OutputQueue(self.core.send), self.core.new_ids(params.n)
+        handlers: dict[int, Handler] = {}
+        for index, id in enumerate(ids):
+            reply = OutputProcessor(
+                self.observer,
+                params,
+                plan,
+                arrived_at,
+                False,
+                queue.num_requests,
+                index,
+                len(prompt),
+            )
+            reply.start(self.tokenizer, prompt)
+            handlers[id] = partial(self._deliver, reply, queue)
+        self.choices.take(params.n)
+        try:
+            params = self.prepare(ids.start, params)
+        except BaseException:
+            self.choices.give_back(params.n)
+            raise
+        queue.expect(ids)
+        scope = Scope(request.owner, request.cache_salt, request.user)
+        self.core.send(
+            messages.AddRequest(ids.start, prompt.tobytes(), params, ring, scope), handlers
+        )
+        return queue
+
+    def prepare(self, id: int, params: SamplingParams) -> SamplingParams:
+        """The parameters for the core, which has compiled their grammar when this returns."""
+        checked = self.inputs.for_core(params)
+        if params.structured_outputs is not None:
+            source = lark.grammar_source(params.structured_outputs)
+            self.core.call(messages.CompileGrammar(id, source)).result()
+        return checked
+
+    def erase_prefixes(self, owner: str, user: str | None = None) -> "Future[None]":
+        """Zero an owner's cached prefixes. A running request's blocks are zeroed when it ends."""
+        return self.core.call(messages.ErasePrefixes(self.core.new_ids().start, owner, user))
+
+    def wipe(self) -> "Future[None]":
+        """Zero what ended work has left, now, even while other work goes on."""
+        return self.core.call(messages.Wipe(self.core.new_ids().start))
+
+    def close(self) -> None:
+        """End all work with an error, zero the cache and stop the core."""
+        stuck = self.failure is None and not self.healthy
+        self.core.close(1 if stuck else self.config.step_timeout)
+
+    def _deliver(
+        self, reply: OutputProcessor, queue: OutputQueue, output: messages.Output, now: float
+    ) -> None:
+        if isinstance(output, messages.Sampled):
+            delta = reply.process(output, now)
+            if delta.finish_reason is not None:
+                self.choices.give_back()
+            queue.put(output.id, delta)
+        elif isinstance(output, messages.Failed):
+            self.choices.give_back()
+            queue.fail(output.error())
+
+
+class Quota:
+    def __init__(self, limit: int, name: str, retry_after: float) -> None:
+        self.limit = limit
+        self.taken = 0
+        self._message = f"The server has its limit of {limit} {name}. Retry shortly."
+        self._retry_after = retry_after
+        self._lock = threading.Lock()
+
+    def check(self, count: int = 1) -> None:
+        if self.taken + count > self.limit:
+            raise OverloadedError(self._message, retry_after=self._retry_after)
+
+    def take(self, count: int = 1) -> None:
+        with self._lock:
+            self.check(count)
+            self.taken += count
+
+    def give_back(self, count: int = 1) -> None:
+        with self._lock:
+            self.taken -= count

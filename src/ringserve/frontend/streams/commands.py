@@ -1,0 +1,125 @@
+"""Reads a stream's frames, and does their slow parts: tokenising, and compiling grammars."""
+
+import time
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from ringserve.errors import RequestError, RingserveError
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.inputs import InputProcessor
+from ringserve.frontend.outputs import OutputProcessor
+from ringserve.frontend.streams.reply_frames import ReplyFrames
+from ringserve.protocol import frames
+from ringserve.protocol.limits import MAX_SCORED_TOKENS
+from ringserve.protocol.wire import Frame
+from ringserve.request import StructuredOutputsParams
+from ringserve.text.transcript import Transcript
+
+_NOT_SAMPLING = {"type", "id", "text", "tool_choice", "response_format", "structured_outputs"}
+
+
+@dataclass(slots=True, eq=False)
+class Command:
+    id: frames.CommandId
+    core_id: int
+    frame: frames.ClientFrame | RingserveError
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question
+    queued_tokens: int = 0
+    reply: ReplyFrames | None = None  # of a generate or an ask
+    status: Frame | None = None  # of the stream when that began
+    is_cancelled: bool = False
+
+
+def open_transcript(
+    inputs: InputProcessor, frame: frames.OpenFrame
+) -> "tuple[array[int], Transcript | None]":
+    """A stream's first tokens, which are never evicted. A raw stream has none."""
+    if frame.format == "chat" or (frame.format is None and inputs.tokenizer.chat_template):
+        return inputs.transcript(frame.system, frame.tools, frame.chat_template_kwargs)
+    if frame.system is not None or frame.tools or frame.chat_template_kwargs:
+        raise RequestError(
+            'A raw stream has no system prompt, tools or template. Open with format "chat", or '
+            "append the text with `pin`.",
+            param="tools" if frame.tools else "system" if frame.system is not None else "format",
+        )
+    return array("i"), None
+
+
+def prepare(
+    command: Command,
+    engine: Engine,
+    opening: frames.OpenFrame,
+    generation_prompt: "array[int] | None",
+    is_first: bool,
+) -> None:
+    """Fill in a command's tokens and reply. Only a chat has a `generation_prompt`."""
+    frame, inputs = command.frame, engine.inputs
+    match frame:
+        case frames.AppendFrame():
+            _require_one(frame, "text", "token_ids")
+            if generation_prompt is None and (frame.role or frame.tool_call_id):
+                raise RequestError(
+                    "A raw stream has no turns. Leave out role and tool_call_id, or use format "
+                    '"chat".',
+                    param="role",
+                )
+            if frame.text is None:
+                command.token_ids = inputs.token_array(frame.token_ids or (), "token_ids")
+            else:
+                command.token_ids = _tokenize(inputs, frame.text, is_first)
+            if frame.logprobs and len(command.token_ids) > MAX_SCORED_TOKENS:
+                raise RequestError(
+                    f"An append with logprobs may have {MAX_SCORED_TOKENS} tokens; "
+                    "send it in parts.",
+                    param="logprobs",
+                )
+            frame.text = frame.token_ids = None  # the array is far smaller
+            command.queued_tokens = len(command.token_ids)
+        case frames.GenerateFrame():
+            arrived_at = time.monotonic()
+            if isinstance(frame, frames.AskFrame):
+                command.token_ids = _tokenize(inputs, frame.text, is_first)
+            form = frame.structured_outputs
+            plan = inputs.plan_reply(
+                generation_prompt,
+                tools=opening.tools,
+                tool_choice=frame.tool_choice,
+                response_format=frame.response_format,
+                structured_outputs=form
+                and StructuredOutputsParams(**form.model_dump(by_alias=True)),
+            )
+            params = plan.apply(inputs.sampling_params(_sampling_fields(frame, inputs)))
+            params = engine.prepare(command.core_id, params)
+            processor = OutputProcessor(engine.observer, params, plan, arrived_at, on_stream=True)
+            command.reply = ReplyFrames(processor, inputs.tokenizer)
+        case frames.RewindFrame():
+            _require_one(frame, "keep_tokens", "keep_chars")
+        case frames.OpenFrame() | frames.ResumeFrame():
+            raise RequestError("This socket has a stream; use another socket.", code="already_open")
+
+
+def _require_one(frame: frames.ClientFrame, first: str, second: str) -> None:
+    if (getattr(frame, first) is None) == (getattr(frame, second) is None):
+        raise RequestError(f"{frame.type} takes either {first} or {second}.", param=first)
+
+
+def _tokenize(inputs: InputProcessor, text: str, is_first: bool) -> "array[int]":
+    """A raw stream's first text is tokenised as the start of a document."""
+    tokenizer = inputs.tokenizer
+    if is_first and text:
+        return inputs.token_array([*tokenizer.start_token_ids, *tokenizer.encode(text)], "text")
+    return inputs.token_array(tokenizer.encode(text, continues=True), "text")
+
+
+def _sampling_fields(frame: frames.GenerateFrame, inputs: InputProcessor) -> dict[str, Any]:
+    fields = frame.model_dump(exclude=_NOT_SAMPLING, exclude_none=True)
+    # A stream's reply has no end but the operator's, whatever length the model's files suggest.
+    if (limit := inputs.overrides.get("max_tokens")) is not None:
+        limit = max(limit, frame.min_tokens or 0)
+    fields.setdefault("max_tokens", limit)
+    if isinstance(frame.logprobs, bool):
+        fields["logprobs"] = 0 if frame.logprobs else None
+    if frame.logit_bias is not None:
+        fields["logit_bias"] = {int(token): bias for token, bias in frame.logit_bias.items()}
+    return fields

@@ -1,0 +1,294 @@
+"""An open stream: from its frames to the core's commands, and from the core's outputs to replies.
+
+Commands go to the core at once, which runs them in order. Only those behind a `generate` wait
+here, because the next turn's template tokens and a rewind's length depend on how it ended.
+"""
+
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from ringserve.core import messages
+from ringserve.errors import RequestError, RingserveError, safe_error
+from ringserve.frontend.engine import Engine
+from ringserve.frontend.outputs import LOWEST_LOGPROB
+from ringserve.frontend.rings import check_spans_are_seen, stream_ring
+from ringserve.frontend.streams.commands import Command, open_transcript, prepare
+from ringserve.frontend.streams.pins import Pins
+from ringserve.frontend.streams.reply_frames import done_frame
+from ringserve.frontend.streams.rewind import RewindLog
+from ringserve.protocol import frames
+from ringserve.protocol.frames import CommandId
+from ringserve.protocol.parsing import detached, error_reply
+from ringserve.protocol.wire import Frame
+from ringserve.scheduling.prefixes import Scope
+
+
+class Stream:
+    """Each submitted command gets exactly one final reply, through the listener.
+
+    Any thread may call. Opening waits for the core, and so does submitting a grammar.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        frame: frames.OpenFrame,
+        listener: Callable[[Frame], None],
+        owner: str = "",
+    ) -> None:
+        token_ids, self._transcript = open_transcript(engine.inputs, frame)
+        sinks = frame.attention_sinks
+        sinks = engine.config.attention_sinks if sinks is None else sinks
+        self._ring = ring = stream_ring(
+            engine.capacity,
+            max(sinks, len(token_ids)),
+            **frame.model_dump(include={"window", "pin_budget", "archive", "max_rewind"}),
+        )
+        self.shape = {
+            "format": "raw" if self._transcript is None else "chat",
+            "window": ring.window,
+            "attention_sinks": sinks,
+            "pin_budget": ring.pin_budget,
+            "archive": ring.archive,
+            "max_rewind": frame.max_rewind,
+            "kv_bytes": ring.num_blocks(engine.layout) * engine.layout.block_bytes,
+        }
+        self.position = len(token_ids)  # as of the latest reply
+        self.evicted = 0
+        self.queued_tokens = 0
+        self._engine = engine
+        self._listener = listener
+        self._opening = frame
+        self._generation_prompt = self._transcript.reply()[0] if self._transcript else None
+        self._is_empty = not token_ids
+        self._pins = Pins(ring.pin_budget)
+        self._rewind_log: RewindLog | None = None
+        self._lock = threading.RLock()
+        self._sent: dict[int, Command] = {}  # and not yet answered
+        self._queue: deque[Command] = deque()
+        self._barrier: Command | None = None  # the generate or close that the queue waits for
+        self._end: RingserveError | None = None  # what later commands get
+        engine.streams.take()
+        id, self._id = engine.core.new_ids(2)
+        opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, Scope(owner))
+        engine.core.call(opening, {self._id: self._receive}).result()
+
+    def submit(self, frame: frames.ClientFrame | RequestError, id: CommandId) -> None:
+        """Queue a command. An unreadable frame is queued too, so that its error is in order."""
+        command = Command(id, self._engine.core.new_ids().start, frame)
+        try:
+            prepare(command, self._engine, self._opening, self._generation_prompt, self._is_empty)
+        except Exception as error:
+            command.frame = detached(safe_error(error))
+        with self._lock:
+            self.queued_tokens += command.queued_tokens
+            self._queue.append(command)
+            self._dispatch()
+
+    def cancel(self, target: CommandId) -> None:
+        with self._lock:
+            for command in (*self._sent.values(), *self._queue):
+                if command.id == target and command.reply and not command.is_cancelled:
+                    command.is_cancelled = True
+                    self._engine.core.send(messages.Abort([command.core_id], self._id))
+                    if command in self._queue:
+                        self._queue.remove(command)
+                        self._reply(command, done_frame("cancelled") | self._status())
+                    return
+
+    def pause(self, paused: bool) -> None:
+        """While paused, no step or command starts, so at most a few more replies come."""
+        self._engine.core.send(messages.Pause([self._id], paused))
+
+    def erase(self) -> "Future[None]":
+        """Drop all work without a reply. The future is done once the memory is zeroed."""
+        erased: Future[None] = Future()
+        erased.set_running_or_notify_cancel()
+        with self._lock:
+            self._listener = lambda reply: None
+            self._shut(RequestError("The stream was erased; open another.", code="erased"))
+        command = messages.CloseStream(self._engine.core.new_ids().start, self._id, at_once=True)
+        # An engine that has stopped refuses the command, but zeroes everything as it stops.
+        self._engine.core.send(command, {command.id: lambda *_: erased.set_result(None)})
+        return erased
+
+    def _dispatch(self) -> None:
+        while self._queue and self._barrier is None:
+            command = self._queue.popleft()
+            if self._end is not None and not isinstance(command.frame, frames.CloseFrame):
+                self._refuse(command, self._end)
+                continue
+            try:
+                message = self._translate(command)
+            except Exception as error:
+                command.frame = detached(safe_error(error))
+                message = messages.StreamCommand(command.core_id, self._id)
+            self._sent[command.core_id] = command
+            self._engine.core.send(message, {command.core_id: self._receive})
+
+    def _translate(self, command: Command) -> messages.StreamCommand:
+        frame, ids = command.frame, (command.core_id, self._id)
+        match frame:
+            case frames.AppendFrame():
+                return self._append(command, frame)
+            case frames.GenerateFrame():
+                return self._generate(command, isinstance(frame, frames.AskFrame))
+            case frames.RewindFrame() if self._rewind_log is not None:
+                return messages.Rewind(*ids, self._rewind_log.take_back(frame))
+            case frames.RewindFrame():
+                raise RequestError(
+                    "There is nothing to rewind: only the latest generate can be, and only if "
+                    "nothing was appended since.",
+                    code="cannot_rewind",
+                )
+            case frames.UnpinFrame():
+                return messages.Unpin(*ids, self._pins.remove(frame.target))
+            case frames.CloseFrame():
+                self._barrier = command
+                return messages.CloseStream(*ids, at_once=False)
+        return messages.StreamCommand(*ids)
+
+    def _append(self, command: Command, frame: frames.AppendFrame) -> messages.Append:
+        lead_in, transcript, replaced = array("i"), self._transcript, None
+        if transcript is not None:
+            lead_in, transcript = transcript.turn(frame.role or "user", frame.tool_call_id)
+        if is_pin := frame.pin is not False:
+            check_spans_are_seen(self._ring, self._engine.capacity, "pin")
+            replaced = self._pins.add(frame, len(command.token_ids), command.core_id)
+        self._transcript, self._rewind_log = transcript, None
+        self._is_empty &= not command.token_ids
+        content = lead_in.tobytes(), command.token_ids.tobytes()
+        return messages.Append(
+            command.core_id, self._id, *content, frame.logprobs, is_pin, replaced
+        )
+
+    def _generate(self, command: Command, is_ask: bool) -> messages.Generate:
+        assert command.reply is not None
+        prompt, params, transcript = (
+            command.token_ids,
+            command.reply.processor.params,
+            self._transcript,
+        )
+        if transcript is not None:
+            prompt = transcript.ask(prompt)  # with no question, this is the generation prompt
+        if self._is_empty and not prompt:
+            if is_ask:
+                raise RequestError("The stream and the question are both empty.", param="text")
+            raise RequestError("The stream is empty. Append some text before you generate.")
+        if is_ask:
+            # An ask computes the stream's last token itself.
+            length, limit = len(prompt) + (not self._is_empty), self._engine.capacity.max_ask_len
+            if length >= limit:
+                raise RequestError(
+                    f"The question has {length} tokens, and with its answer may have {limit} "
+                    "(--max-model-len). Append the long part to the stream, then ask.",
+                    param="text",
+                    code="context_length_exceeded",
+                )
+            if params.max_tokens is None or params.max_tokens > limit - length:
+                room = limit - length
+                params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+        else:
+            self._barrier = command
+        command.reply.processor.prompt_tokens = len(prompt)
+        return messages.Generate(command.core_id, self._id, prompt.tobytes(), params, is_ask)
+
+    def _receive(self, output: messages.Output, now: float) -> None:
+        with self._lock:
+            if output.id == self._id and isinstance(output, messages.Failed):
+                self._engine.streams.give_back()
+                self._shut(output.error())
+            elif (command := self._sent.get(output.id)) is not None and (
+                self._answer(command, output, now)
+            ):
+                self._sent.pop(output.id, None)
+                if command is self._barrier:
+                    self._barrier = None
+                    self._dispatch()
+
+    def _answer(self, command: Command, output: messages.Output, now: float) -> bool:
+        """Send the replies for one output, and say whether it was the command's last."""
+        frame, is_generate = command.frame, command is self._barrier
+        match output:
+            case messages.Sampled() if command.reply is not None:
+                if not command.status:  # it was cancelled before it began
+                    self._reply(command, done_frame("cancelled") | self._status())
+                    return True
+                replies = command.reply.add(output, now)
+                if is_generate:
+                    self.position, self.evicted = output.position, output.evicted_tokens
+                    if (
+                        self._rewind_log
+                        and output.token_id is not None
+                        and not output.is_stop_token
+                    ):
+                        self._rewind_log.add(command.reply.num_chars)
+                if output.finish_reason is not None:
+                    replies[-1] |= self._status() if is_generate else command.status
+                for reply in replies:
+                    self._reply(command, reply)
+                return output.finish_reason is not None
+            case messages.Started() if command.reply is not None:
+                command.reply.processor.start(self._engine.tokenizer, array("i", output.context))
+                command.status = self._status()
+                if is_generate:
+                    self._rewind_log = RewindLog(self._opening.max_rewind)
+                    self._transcript = self._transcript and self._transcript.reply()[1].replied()
+                return False
+            case _ if isinstance(frame, frames.CloseFrame):
+                del self._sent[command.core_id]
+                self._shut(RequestError("The stream was closed; open another.", code="closed"))
+                self._reply(command, {"type": "closed"})
+            case messages.Failed():
+                self._refuse(command, output.error())
+            case _ if isinstance(frame, RingserveError):
+                self._refuse(command, frame)
+            case messages.Done():
+                self.position, self.evicted = output.position, output.evicted_tokens
+                self.queued_tokens -= command.queued_tokens
+                self._reply(command, self._done(frame, output))
+        return True
+
+    def _done(self, frame: object, output: messages.Done) -> Frame:
+        if isinstance(frame, frames.UnpinFrame):
+            return {"type": "unpinned", **self._status()}
+        if isinstance(frame, frames.RewindFrame):
+            return {"type": "rewound", **self._status()}
+        reply: Frame = {"type": "appended", **self._status(), "queued_tokens": self.queued_tokens}
+        if output.logprobs is not None:
+            reply["logprobs"] = [each and max(each, LOWEST_LOGPROB) for each in output.logprobs]
+        return reply
+
+    def _status(self) -> Frame:
+        return {
+            "position": self.position,
+            "evicted": self.evicted,
+            "kv_bytes": self.shape["kv_bytes"],
+        }
+
+    def _reply(self, command: Command, reply: Frame) -> None:
+        if command.id is not None:
+            reply["id"] = command.id
+        self._listener(reply)
+
+    def _refuse(self, command: Command, error: RingserveError) -> None:
+        if command.reply is not None:  # the core may hold its grammar
+            self._engine.core.send(messages.Abort([command.core_id]))
+        self.queued_tokens -= command.queued_tokens
+        self._listener(error_reply(error, command.id))
+
+    def _shut(self, error: RingserveError) -> None:
+        """Answer each command that is left with the error, but for a close after a failure."""
+        if self._end is None:
+            self._end = error
+            for command in reversed(self._sent.values()):
+                command.core_id = self._engine.core.new_ids().start  # a close is sent again
+                self._queue.appendleft(command)
+            self._opening = frames.OpenFrame(type="open")  # the text goes before the socket does
+            self._sent.clear()
+            self._barrier = self._transcript = None
+            self._dispatch()

@@ -1,0 +1,127 @@
+"""The frames that a client may send: their fields, and their types."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ringserve.protocol.limits import MAX_NAME_LENGTH
+from ringserve.request import MAX_COUNT
+
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Seq = Annotated[int, Field(ge=-1, le=MAX_COUNT)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+Id = Name | Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
+CommandId = str | int | None
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", cache_strings=False)
+
+
+class ClientFrame(_Strict):
+    type: str
+    id: Id | None = None
+
+
+class OpenFrame(ClientFrame):
+    api_key: str | None = None
+    format: Literal["chat", "raw"] | None = None
+    system: str | None = None
+    tools: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    window: Annotated[Count, Field(ge=1)] | None = None
+    attention_sinks: Count | None = None
+    pin_budget: Count | None = None
+    archive: Count = 0
+    max_rewind: Count = 256
+    acks: bool = False
+    user: Name | None = None
+
+
+class ResumeFrame(ClientFrame):
+    api_key: str | None = None
+    stream_id: Name
+    after: Seq
+
+
+class AppendFrame(ClientFrame):
+    text: str | None = None
+    token_ids: TokenIds | None = None
+    role: Name | None = None
+    tool_call_id: Name | None = None
+    pin: bool | Name = False
+    logprobs: bool = False
+
+
+class StructuredOutputsField(_Strict):
+    json_schema: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: str | None = None
+
+
+class GenerateFrame(ClientFrame):
+    """SamplingParams checks the ranges."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop_token_ids: TokenIds | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: bool | int | None = None
+    response_format: JsonObject | None = None
+    structured_outputs: StructuredOutputsField | None = None
+    tool_choice: str | JsonObject | None = None
+
+
+class AskFrame(GenerateFrame):
+    text: str
+
+
+class CancelFrame(ClientFrame):
+    target: Id
+
+
+class RewindFrame(ClientFrame):
+    keep_tokens: Count | None = None
+    keep_chars: Count | None = None
+
+
+class UnpinFrame(ClientFrame):
+    target: Id
+
+
+class AckFrame(ClientFrame):
+    seq: Seq
+
+
+class CloseFrame(ClientFrame):
+    pass
+
+
+FRAMES: dict[str, type[ClientFrame]] = {
+    "open": OpenFrame,
+    "resume": ResumeFrame,
+    "append": AppendFrame,
+    "generate": GenerateFrame,
+    "ask": AskFrame,
+    "cancel": CancelFrame,
+    "rewind": RewindFrame,
+    "unpin": UnpinFrame,
+    "ack": AckFrame,
+    "close": CloseFrame,
+}

@@ -1,0 +1,47 @@
+"""What one sequence computes in one step, and the limits on a step."""
+
+from array import array
+from dataclasses import dataclass
+
+from ringserve.scheduling.sequence import Sequence
+from ringserve.step import UNBOUNDED, Chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_num_seqs: int  # in one step, and requests running
+    max_tokens: int  # in one step
+    max_logits_requests: int  # in one step
+    reservable_blocks: int  # for rings; the rest of the pool fits the longest ordinary sequence
+    long_rope_after: int = UNBOUNDED  # longer sequences use a longrope model's long factors
+    stages: int = 1  # of a pipeline; the sequences are shared among this many steps
+
+
+class ScheduledSequence:
+    """The positions `start..end-1` of a sequence, and after them those of `draft`.
+
+    A slice that is `placeholders` holds one position, whose token the step before has yet to draw.
+    """
+
+    __slots__ = (
+        *("has_placeholder", "chunks", "draft", "end", "epoch"),
+        *("samples", "scored", "sequence", "start"),
+    )
+
+    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+        known = sequence.num_tokens
+        self.sequence = sequence
+        self.start = start
+        self.end = end
+        self.epoch = sequence.epoch
+        self.has_placeholder = end > known
+        self.samples = end >= known
+        # The positions whose logits score a known token.
+        self.scored = range(max(start, sequence.scored_from), min(end, known - 1))
+        self.draft = array("i")
+        self.chunks: list[Chunk] = []
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the sequence ended, was rewound or was preempted while the step ran."""
+        return self.epoch != self.sequence.epoch

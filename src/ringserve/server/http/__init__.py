@@ -1,0 +1,1 @@
+"""The HTTP layer under every route: connections, limits, keys, the audit log and wiping."""

@@ -1,0 +1,117 @@
+"""From the bytes of a request to its checked fields."""
+
+import asyncio
+import json
+import math
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from ringserve.errors import RequestError
+from ringserve.server.http import limits
+from ringserve.server.http.budget import Share
+from ringserve.server.http.errors import HttpError, invalid_field
+from ringserve.server.openai.schemas import FIELD_NAMES
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+async def read_body(request: Request, share: Share) -> bytearray:
+    # A stated length is checked but not charged, or clients that send nothing could use it all.
+    _check_size(stated := int(request.headers.get("content-length", 0)))
+    share.check(stated)
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise RequestError("Compressed bodies are not supported. Send plain JSON.")
+    body, clock = bytearray(), asyncio.get_running_loop().time
+    began = clock()
+    try:
+        async with asyncio.timeout(limits.BODY_TIMEOUT) as timeout:
+            async for chunk in request.stream():
+                _check_size(len(body) + len(chunk))
+                share.resize(len(body) + len(chunk))
+                body += chunk
+                earned = began + len(body) / limits.MIN_BODY_RATE
+                timeout.reschedule(min(clock(), earned) + limits.BODY_TIMEOUT)
+    except (TimeoutError, ClientDisconnect):
+        message = (
+            f"The body stopped arriving for {limits.BODY_TIMEOUT:.0f} seconds, or came at under "
+            f"{limits.MIN_BODY_RATE} bytes a second. Send it again."
+        )
+        raise HttpError(408, message, code="body_timeout") from None
+    return body
+
+
+def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
+    _check_counts(body)
+    # Not pydantic's parser, which keeps the strings that it has seen in a cache.
+    try:
+        value = json.loads(body)
+    except json.JSONDecodeError as error:
+        raise RequestError(
+            f"The body is not valid JSON at line {error.lineno}, column {error.colno}."
+        ) from None
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError:
+        raise RequestError("The body is not UTF-8, or holds a number too long to read.") from None
+    _check_values([value], depth=0)
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        problems = error.errors(include_input=False, include_url=False)
+        for problem in problems:
+            if isinstance(refusal := problem.get("ctx", {}).get("error"), RequestError):
+                raise refusal from None
+        raise invalid_field(problems, FIELD_NAMES) from None
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_BODY_BYTES:
+        raise HttpError(
+            413,
+            f"The body is larger than {limits.MAX_BODY_BYTES} bytes. "
+            "Send less, or append it in parts to a stream on /v1/streams.",
+            code="body_too_large",
+        )
+
+
+def _check_counts(body: bytearray) -> None:
+    quotes = body.count(b'"') - body.count(b'\\"')
+    for name, count, most in (
+        ("opening brackets", body.count(b"[") + body.count(b"{"), limits.MAX_JSON_BRACKETS),
+        ("strings", quotes // 2, limits.MAX_JSON_STRINGS),
+        ("commas", body.count(b","), limits.MAX_JSON_COMMAS),
+    ):
+        if count > most:
+            raise RequestError(
+                f"The body has more than {most} {name}. "
+                "Send less, or append it in parts to a stream on /v1/streams."
+            )
+
+
+def _check_values(values: list[Any], depth: int) -> None:
+    """Refuse what Python reads as JSON but nothing after it can handle."""
+    if depth > limits.MAX_JSON_DEPTH:
+        raise _too_deep()
+    for value in values:
+        if isinstance(value, int):
+            continue
+        if isinstance(value, str):
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise RequestError(
+                    "A string holds half of a surrogate pair. Send whole Unicode characters."
+                ) from None
+        elif isinstance(value, list):
+            _check_values(value, depth + 1)
+        elif isinstance(value, dict):
+            _check_values([*value, *value.values()], depth + 1)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise RequestError("The body holds NaN or an infinite number. Send finite numbers.")
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The body nests more than {limits.MAX_JSON_DEPTH} deep. Flatten it.")

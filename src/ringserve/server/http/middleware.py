@@ -1,0 +1,160 @@
+"""What every request passes before it reaches a route.
+
+Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects and skips WebSockets.
+"""
+
+import logging
+import re
+import uuid
+from collections import Counter
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ringserve.errors import EngineError, RingserveError
+from ringserve.server.http.access import Access, bearer_key
+from ringserve.server.http.errors import HttpError, error_response
+from ringserve.server.http.wiper import Wiper
+
+# Every other route needs a key, whoever adds it.
+_OPEN_ROUTES = {
+    "http": {"/", "/health", "/ping", "/ready", "/metrics"},
+    "websocket": {"/v1/streams"},  # checks the key itself: browsers send it in the first frame
+}
+_PAGE_FILES = "/static/"  # open too: the page needs them to ask for the key
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:=/+-]{1,128}")
+
+logger = logging.getLogger(__name__)
+
+
+class Wiped:
+    """Has every request wiped once it ends, since even a URL may hold something."""
+
+    def __init__(self, app: ASGIApp, wiper: Wiper) -> None:
+        self._app = app
+        self._wiper = wiper
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._wiper.wipe_soon()
+
+
+class RequestIds:
+    """Names each reply, and turns a fault in a route into a 500 that carries the name."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        offered = Headers(scope=scope).get("x-request-id", "")
+        own_id = uuid.uuid4().hex
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else own_id
+        # The audit log never has the client's name for it, which is the client's text.
+        scope.setdefault("state", {}).update(request_id=request_id, audit_id=own_id)
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if message["type"] in ("http.response.start", "websocket.accept"):
+                started = True
+                message.setdefault("headers", [])
+                headers = MutableHeaders(scope=message)
+                headers["X-Request-Id"] = request_id
+                if request_id != own_id:
+                    headers["X-Audit-Id"] = own_id
+                headers["X-Content-Type-Options"] = "nosniff"
+                headers["Cache-Control"] = "no-store"
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception:
+            logger.exception("Fault %s", own_id)
+            if not started:
+                error = EngineError(f"The server failed. Its log has the details: fault {own_id}.")
+                await refuse(error, scope, receive, send_with_id)
+
+
+class SiteCheck:
+    """Keeps other sites' pages away, which a browser would let reach a local server."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if not self._access.allows_host(host):
+            message = "This server does not answer to that Host. Add it to --allowed-hosts."
+            await refuse(HttpError(403, message, code="host_not_allowed"), scope, receive, send)
+        elif origin is not None and not self._access.allows_origin(origin, host):
+            message = "Pages of that Origin may not call this server. Add it to --allowed-origins."
+            await refuse(HttpError(403, message, code="origin_not_allowed"), scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+
+class KeyCheck:
+    """Denies by default, and leaves the key's identity in `request.state.owner`."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        owner = header_owner(self._access, scope)
+        if owner is not None:
+            scope["state"]["owner"] = owner
+        elif not is_open(scope):
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+            await refuse(HttpError(401, message, code="invalid_api_key"), scope, receive, send)
+            return
+        await self._app(scope, receive, send)
+
+
+class KeyLimit:
+    """Holds each key to its number of requests at once. Listing and erasing are always free."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+        self._under_way: Counter[str] = Counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or is_open(scope):
+            await self._app(scope, receive, send)
+            return
+        owner = scope["state"]["owner"]
+        limit = self._access.key_named(owner).max_concurrent_requests
+        if limit is not None and self._under_way[owner] >= limit:
+            message = f"This key has its limit of {limit} requests at once. Retry shortly."
+            await refuse(HttpError(429, message, code="key_limit"), scope, receive, send)
+            return
+        self._under_way[owner] += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._under_way[owner] -= 1
+
+
+def header_owner(access: Access, scope: Scope) -> str | None:
+    return access.owner(bearer_key(Headers(scope=scope).get("authorization")))
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def is_open(scope: Scope) -> bool:
+    path = route_path(scope)
+    return path in _OPEN_ROUTES[scope["type"]] or path.startswith(_PAGE_FILES)
+
+
+async def refuse(error: RingserveError, scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})  # before the handshake, this is a 403
+    else:
+        await error_response(error)(scope, receive, send)

@@ -1,0 +1,223 @@
+"""A request that the engine has accepted, and its reply.
+
+A whole reply is the streamed one's pieces joined, so the two cannot differ.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, ClassVar
+
+from ringserve.errors import RequestError
+from ringserve.frontend.output_queue import OutputQueue
+from ringserve.frontend.outputs import Delta
+from ringserve.request import Request
+from ringserve.server.http.limits import MAX_REPLY_ENTRIES
+from ringserve.server.openai.schemas import GenerationBody, StreamOptions
+from ringserve.server.service import Service
+from ringserve.text.replies import ReplyPlan
+
+Piece = dict[str, Any]  # of one choice, as it stands in a chunk's `choices`
+
+_PIECES_PER_TURN = 32
+_TEXT_KEYS = ("text", "content", "reasoning", "reasoning_content")
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: str
+    request_id: str
+
+
+class Writer(ABC):
+    """Turns the deltas of one prompt into pieces."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: Request, repeats: int) -> None:
+        """The reply `repeats` the prompt so many times, as text or as ids."""
+        self.request = request
+        self.repeated_tokens = repeats * len(request.prompt_token_ids)
+
+    @abstractmethod
+    def opening(self) -> Iterator[Piece]:
+        """The pieces that come before any delta."""
+
+    @abstractmethod
+    def pieces(self, delta: Delta) -> Iterator[Piece]: ...
+
+    def chunk(self, piece: Piece) -> dict[str, Any]:
+        """The fields of the chunk that carries a piece."""
+        return {"choices": [piece]}
+
+    def whole(self, choices: list[Piece]) -> dict[str, Any]:
+        """The fields of a whole reply, from each choice's joined pieces."""
+        return {"choices": choices}
+
+
+class Job:
+    """Built off the event loop, since the engine may compile a grammar. Read on the loop."""
+
+    def __init__(
+        self,
+        service: Service,
+        body: GenerationBody,
+        caller: Caller,
+        writers: Sequence[Writer],
+        plan: ReplyPlan,
+    ) -> None:
+        if body.stream_options and not body.stream:
+            raise RequestError("stream_options needs stream to be true.", param="stream_options")
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs needs stream to be false.", param="prompt_logprobs")
+        self.streamed = body.stream
+        self.entries = sum(writer.repeated_tokens for writer in writers)
+        if not self.streamed:
+            certain = sum(_certain_entries(writer.request) for writer in writers)
+            _check_entries(self.entries + certain)
+        elif body.return_token_ids and self.entries > MAX_REPLY_ENTRIES:
+            raise RequestError(  # they go in one event, which is encoded on the loop
+                f"return_token_ids may repeat {MAX_REPLY_ENTRIES} of the prompt's tokens. "
+                "Leave it out, and use /tokenize.",
+                param="return_token_ids",
+                code="reply_too_large",
+            )
+        self._options = body.stream_options or StreamOptions()
+        self._writers = writers
+        self._envelope = {
+            "id": f"{writers[0].id_prefix}-{body.request_id or caller.request_id}",
+            "object": writers[0].chunk_object if body.stream else writers[0].whole_object,
+            "created": int(time.time()),
+            "model": service.settings.model_names[0],
+        }
+        self._usage = _Usage(sum(len(writer.request.prompt_token_ids) for writer in writers))
+        self._queue = OutputQueue(service.engine.core.send)
+        try:
+            for writer in writers:
+                service.engine.submit(writer.request, plan, self._queue)
+        except BaseException:
+            self.cancel()
+            raise
+
+    def usage(self) -> dict[str, Any]:
+        return self._usage.describe()
+
+    def cancel(self) -> None:
+        self._queue.cancel()
+
+    async def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
+        """The chunks of a streamed reply. Those that are ready together can share one write."""
+        options, chunks = self._options, []
+        async for piece in self._pieces():
+            if piece is not None:
+                chunks.append(self._envelope | self._writers[0].chunk(piece))
+                if options.include_usage:
+                    chunks[-1]["usage"] = self.usage() if options.continuous_usage_stats else None
+            elif chunks:
+                yield chunks
+                chunks = []
+        if options.include_usage:
+            yield [self._envelope | {"choices": [], "usage": self.usage()}]
+
+    async def whole(self) -> dict[str, Any]:
+        choices: dict[int, Piece] = {}
+        async for piece in self._pieces():
+            if piece is not None:
+                _join(choices.setdefault(piece["index"], {}), piece)
+        fields = self._writers[0].whole([choices[index] for index in sorted(choices)])
+        return self._envelope | fields | {"usage": self.usage()}
+
+    async def _pieces(self) -> AsyncIterator[Piece | None]:
+        """None comes before each wait, so that what is ready can be sent first."""
+        pieces: Iterator[Piece] = chain.from_iterable(each.opening() for each in self._writers)
+        batches, count = self._queue.batches(), 0
+        while True:
+            for piece in pieces:
+                yield piece
+                if (count := count + 1) % _PIECES_PER_TURN == 0:  # a backlog must share the loop
+                    yield None
+                    await asyncio.sleep(0)
+            yield None
+            if (deltas := await anext(batches, None)) is None:
+                return
+            pieces = chain.from_iterable(map(self._write, deltas))
+
+    def _write(self, delta: Delta) -> Iterator[Piece]:
+        writer = self._writers[delta.request]
+        self._usage.add(delta)
+        if not self.streamed:
+            self.entries += _entries(writer.request, len(delta.prompt_scores), len(delta.tokens))
+            _check_entries(self.entries)
+        return writer.pieces(delta)
+
+
+class _Usage:
+    def __init__(self, prompt_tokens: int) -> None:
+        self._prompt_tokens = prompt_tokens
+        self._completion_tokens = 0
+        self._cached: dict[int, int] = {}
+        self._evicted: dict[tuple[int, int], int] = {}
+
+    def add(self, delta: Delta) -> None:
+        self._completion_tokens += len(delta.tokens)
+        if delta.index == 0:
+            self._cached[delta.request] = delta.cached_tokens
+        if delta.evicted_tokens:
+            self._evicted[delta.request, delta.index] = delta.evicted_tokens
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "evicted_tokens": sum(self._evicted.values()),
+        }
+
+
+def _join(whole: dict[str, Any], piece: dict[str, Any]) -> None:
+    for key, value in piece.items():
+        if value is None:
+            whole.setdefault(key, None)
+            continue
+        if whole.get(key) is None:
+            whole[key] = type(value)()
+        if isinstance(value, dict):
+            _join(whole[key], value)
+        elif isinstance(value, list) or key in _TEXT_KEYS:
+            whole[key] += value
+        else:
+            whole[key] = value
+
+
+def _entries(request: Request, scores: int, tokens: int) -> int:
+    """Each choice repeats the prompt's scores."""
+    params = request.params
+    per_score = params.n * (1 + (params.prompt_logprobs or 0))
+    return scores * per_score + tokens * (1 + (params.logprobs or 0))
+
+
+def _certain_entries(request: Request) -> int:
+    """What a reply will hold whatever the model writes, so that it can be refused at once."""
+    params = request.params
+    endless = params.ignore_eos and not (
+        params.stop or params.stop_token_ids or params.structured_outputs
+    )
+    tokens = params.max_tokens if endless and params.max_tokens else params.min_tokens
+    scores = 0 if params.prompt_logprobs is None else len(request.prompt_token_ids)
+    return _entries(request, scores, tokens * params.n)
+
+
+def _check_entries(entries: int) -> None:
+    if entries > MAX_REPLY_ENTRIES:
+        raise RequestError(
+            f"A reply that is not streamed may hold {MAX_REPLY_ENTRIES} tokens and "
+            "log-probabilities. Set stream to true, or ask for less.",
+            param="stream",
+            code="reply_too_large",
+        )

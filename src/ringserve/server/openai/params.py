@@ -1,0 +1,104 @@
+"""From the fields that both completion routes share to the engine's Request."""
+
+from array import array
+from dataclasses import fields
+from typing import Any
+
+from ringserve.errors import RequestError
+from ringserve.request import Request, SamplingParams, StructuredOutputsParams
+from ringserve.server.openai.job import Caller
+from ringserve.server.openai.schemas import GenerationBody
+from ringserve.server.service import Service
+from ringserve.text.pieces import LengthCheck
+
+# The others have the same name and meaning in a body as in SamplingParams.
+_TRANSLATED = {"logit_bias", "logprobs", "max_tokens", "structured_outputs"}
+_COPIED = [field.name for field in fields(SamplingParams) if field.name not in _TRANSLATED]
+
+
+def sampling_params(
+    service: Service, body: GenerationBody, prompt_length: int, **chosen: Any
+) -> SamplingParams:
+    """`chosen` wins over the body."""
+    engine = service.engine
+    default_length = engine.inputs.defaults.get("max_tokens")
+    values = {name: value for name in _COPIED if (value := getattr(body, name)) is not None}
+    values |= chosen
+    if values["max_tokens"] is None and default_length is not None:
+        # A default must not be the reason that a request is too long.
+        rolls = body.window is not None or engine.config.roll_context
+        room = default_length if rolls else max(1, engine.max_model_len - prompt_length)
+        values["max_tokens"] = max(min(default_length, room), body.min_tokens)
+    return engine.inputs.sampling_params(values | {"logit_bias": _logit_bias(body)})
+
+
+def structured_outputs(body: GenerationBody) -> StructuredOutputsParams | None:
+    older = {
+        "json": body.guided_json,
+        "regex": body.guided_regex,
+        "choice": body.guided_choice,
+        "grammar": body.guided_grammar,
+    }
+    form = {name: value for name, value in older.items() if value is not None}
+    if body.structured_outputs is None:
+        return StructuredOutputsParams(**form) if form else None  # type: ignore[arg-type]
+    if form:
+        raise RequestError(
+            "Set structured_outputs or a guided_ field, not both.", param="structured_outputs"
+        )
+    return StructuredOutputsParams(**body.structured_outputs.model_dump(by_alias=True))
+
+
+def length_check(service: Service, body: GenerationBody) -> LengthCheck | None:
+    """Stops the tokenising of a prompt as soon as it cannot fit."""
+    engine = service.engine
+    bounded = body.window is None and body.truncate_prompt_tokens is None
+
+    def check(tokens: int) -> None:
+        if tokens > engine.max_model_len:
+            raise RequestError(
+                f"This model's maximum context length is {engine.max_model_len} tokens, and the "
+                f"prompt has at least {tokens}. The prompt is too long: shorten it, set `window` "
+                "in the request, or start the server with --roll-context.",
+                param="prompt",
+                code="context_length_exceeded",
+            )
+
+    return check if bounded and not engine.config.roll_context else None
+
+
+def truncated(service: Service, body: GenerationBody, token_ids: "array[int]") -> "array[int]":
+    length = body.truncate_prompt_tokens
+    if length is None:
+        return token_ids
+    if length == -1:
+        length = max(1, service.engine.max_model_len - (body.max_tokens or 1))
+    if body.truncation_side == "right":
+        return token_ids[:length]
+    return token_ids[max(0, len(token_ids) - length) :]
+
+
+def engine_request(
+    body: GenerationBody,
+    caller: Caller,
+    token_ids: "array[int]",
+    params: SamplingParams,
+    pinned_tokens: int = 0,
+) -> Request:
+    return Request(
+        prompt_token_ids=token_ids,
+        params=params,
+        pinned_tokens=pinned_tokens,
+        owner=caller.owner,
+        cache_salt=body.cache_salt,
+        user=body.user,
+    )
+
+
+def _logit_bias(body: GenerationBody) -> dict[int, float] | None:
+    try:
+        return {int(key): bias for key, bias in (body.logit_bias or {}).items()} or None
+    except ValueError:
+        raise RequestError(
+            "The keys of logit_bias must be token ids.", param="logit_bias"
+        ) from None

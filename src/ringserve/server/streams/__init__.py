@@ -1,0 +1,1 @@
+"""The stream socket, and the routes that list and erase streams."""
