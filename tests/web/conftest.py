@@ -22,7 +22,7 @@ def visit(browser):
     """Open a page. A test fails if its pages log an error, call another host or store anything."""
     pages, complaints = [], []
 
-    def open_page(url, **options):
+    def open_page(url, *, outages=False, **options):
         page = browser.new_page(**{"reduced_motion": "reduce"} | options)
         page.set_default_timeout(TIMEOUT_MS)
         page.complaints = complaints
@@ -31,9 +31,14 @@ def visit(browser):
             if urlsplit(request.url).netloc != urlsplit(url).netloc:
                 complaints.append(f"request to {request.url}")
 
+        def check_log(message):
+            # Chromium itself logs each request that fails.
+            if not (outages and message.text.startswith(("Failed to load", "WebSocket conn"))):
+                complaints.append(message.text)
+
         page.on("request", check_host)
         page.on("websocket", check_host)
-        page.on("console", lambda message: complaints.append(message.text))
+        page.on("console", check_log)
         page.on("pageerror", lambda error: complaints.append(str(error)))
         pages.append(page)
         page.goto(url)

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import launch, serve, wait_until
+from tests.web.page import generate_with, line, send, tile
 
 KEY = "a-key"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -44,20 +45,6 @@ def unlock(visit, keyed):
 
 def streams(server):
     return httpx.get(f"{server.url}/v1/streams", headers=AUTHORIZED).json()["data"]
-
-
-def tile(page, title):
-    return page.locator(".tiles > div:visible", has_text=title).locator(".figure").first
-
-
-def line(page, text):
-    return page.locator("#lines li", has_text=text).first
-
-
-def send(page, mode, text):
-    page.get_by_role("radio", name=mode).check()
-    page.locator("#text").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_the_sliders_show_the_planners_own_figures(visit, planner):
@@ -97,12 +84,17 @@ def test_costs_and_what_cannot_work(visit, planner):
     price.fill(MARKUP)
     price.press("Enter")
     expect(page.locator("#price-problem")).to_contain_text("not an amount")
-    price.fill("₹3 crore")
+    price.fill("3 CRS")
+    expect(page.locator("#costs")).to_have_css("opacity", "0.3")  # they are for the old price
     price.press("Enter")
+    expect(page.locator("#costs")).to_have_css("opacity", "1")
     expect(page.locator("#costs tr", has_text="Yearly cost")).to_contain_text("₹4 crore")
     expect(page.locator("#costs")).to_contain_text("at 2 tokens/s")  # from the command line
     page.get_by_role("slider", name="Model").press("End")
     expect(page.locator("#plan-problem")).to_contain_text("Choose 8-bit weights")
+    page.locator("#costs").scroll_into_view_if_needed()
+    expect(page.locator("#plan-problem")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#limit-note")).to_contain_text("lifts --max-streams")
     page.get_by_label("Weights").first.select_option("fp8")
     expect(page.locator("#plan-problem")).to_be_hidden()
     page.get_by_role("link", name="Live").click()
@@ -111,6 +103,9 @@ def test_costs_and_what_cannot_work(visit, planner):
 
 def test_a_wrong_key_opens_nothing(visit, keyed):
     page = visit(keyed.url)
+    page.get_by_label("API key").fill(f"“{KEY}”")
+    page.keyboard.press("Enter")
+    expect(page.locator("#trouble")).to_contain_text("curly quotes")
     page.get_by_label("API key").fill("wrong")
     page.keyboard.press("Enter")
     expect(page.locator("#trouble")).to_contain_text("does not accept")
@@ -135,26 +130,49 @@ def test_text_is_pinned_in_the_window_or_evicted(unlock, keyed):
     send(page, "Pin", "too long " * 300)
     expect(page.locator("#live-problem")).to_contain_text("pin_budget")
     expect(line(page, "too long")).to_have_count(0)
+    expect(page.locator("#text")).to_have_value(("too long " * 300).strip())
     page.get_by_role("button", name="Unpin").click()
     expect(line(page, "keep this")).to_have_class("evicted")
+    [unpinned] = streams(keyed)
+    assert unpinned["evicted"] > stream["evicted"]
+    expect(tile(page, "Evicted")).to_have_text(str(unpinned["evicted"]))
     page.get_by_role("button", name="Erase stream").click()
-    wait_until(lambda: not streams(keyed))
-    assert "filler" not in page.content()
+    expect(page.locator("#live-status")).to_contain_text("has erased")
+    assert not streams(keyed) and "filler" not in page.content()
+
+
+def test_a_refused_question_stays_in_the_box(unlock):
+    page = unlock("live")
+    question = "\N{SNOWMAN}" * 4000  # more tokens than the model's context
+    send(page, "Ask", question)
+    expect(page.locator("#live-problem")).to_be_visible()
+    expect(page.locator("#text")).to_have_value(question)
+    expect(page.locator("#lines li")).to_have_count(0)
+
+
+def test_a_cut_reply_is_marked_and_timed_by_its_mean(unlock):
+    page = unlock("live")
+    generate_with(page, ignore_eos=True, max_tokens=7)
+    page.evaluate(  # by the page's clock, tokens come in bursts of three, 180 ms apart
+        """() => {
+            let tokens = 0;
+            const parse = JSON.parse;
+            JSON.parse = (text) => {
+                const frame = parse(text);
+                tokens += frame.type === "token";
+                return frame;
+            };
+            performance.now = () => 180 * Math.ceil(tokens / 3);
+        }"""
+    )
+    send(page, "Chat", "Hello")
+    expect(page.locator("#lines .ending:visible")).to_contain_text("cut at")
+    expect(tile(page, "Time per token")).to_have_text("60.0 ms")
 
 
 def test_markup_from_the_user_and_the_model_stays_text(unlock):
     page = unlock("live")
-    page.evaluate(  # a grammar makes the model itself write the markup
-        """(markup) => {
-            const send = WebSocket.prototype.send;
-            WebSocket.prototype.send = function (text) {
-                const frame = JSON.parse(text);
-                if (frame.type === "generate") frame.structured_outputs = {choice: [markup]};
-                send.call(this, JSON.stringify(frame));
-            };
-        }""",
-        MARKUP,
-    )
+    generate_with(page, structured_outputs={"choice": [MARKUP]})  # so the model writes it too
     send(page, "Chat", MARKUP)
     expect(page.locator("#lines .text")).to_have_text([MARKUP, MARKUP])
     expect(page.locator("main img, main b")).to_have_count(0)
@@ -176,6 +194,7 @@ def test_the_node_view_counts_without_content(unlock, keyed):
     page.get_by_role("link", name="Live").click()
     send(page, "Feed", "one stream too many")
     expect(page.locator("#live-problem")).to_contain_text("--max-streams")
+    expect(page.locator("#text")).to_have_value("one stream too many")
 
 
 def test_pinning_and_asking_a_real_model_by_keyboard_alone(visit, server):

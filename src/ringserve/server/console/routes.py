@@ -72,6 +72,12 @@ class Planner:
         name = self.setup.config.model
         return BUILT_IN if name in BUILT_IN else {OWN_MODEL: PurePath(name).name} | BUILT_IN
 
+    def stream_limit(self) -> dict[str, int]:
+        """The --max-streams of the plans or, where they lift it, the default that a server has."""
+        limit = self.setup.config.max_streams
+        lifted = limit == MAX_STREAMS
+        return {"lifted": lifted, "value": EngineConfig.max_streams if lifted else limit}
+
     def answer(self, controls: Controls) -> dict[str, Any]:
         """A combination that cannot work is an answer too: sliders pass through many."""
         if controls.model not in self.models():
@@ -175,7 +181,7 @@ def _page_routes(planner: Planner, served: dict[str, Any] | None, *, needs_key: 
     router = APIRouter(include_in_schema=False)
     files = {
         file.name: file.read_bytes()
-        for file in (resources.files("ringserve.server") / "web").iterdir()
+        for file in (resources.files(__package__) / "web").iterdir()
     }
     page = files.pop("index.html")
     if needs_key:  # so that the page asks for it, and does not find out by a 401
@@ -205,6 +211,7 @@ def _page_routes(planner: Planner, served: dict[str, Any] | None, *, needs_key: 
             "hardware": [{"id": key, "name": name} for key, name in hardware.items()],
             "start": planner.start.model_dump(),
             "served": served,
+            "max_streams": planner.stream_limit(),
         }
 
     @router.get("/console/plan")

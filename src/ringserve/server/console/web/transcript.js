@@ -1,17 +1,18 @@
 import { byId, html } from "./dom.js";
 import { count } from "./format.js";
 
-const MOST_PAST_LINES = 200; // evicted lines and asks; the window bounds the others
+const MAX_PAST_LINES = 200; // evicted lines and asks; the window bounds the others
 const LABELS = { waiting: "waiting", window: "in window", evicted: "evicted", pinned: "pinned", aside: "no trace" };
 
 /** The stream's text, with each line marked by whether the model still attends to it. */
 export class Transcript {
   #lines = [];
+  #pins = [];
   #following = true;
 
   constructor() {
     const scroller = byId("scroller");
-    // Judged by the reader's own moves, since adding and dropping lines scrolls too.
+    // Only the reader's own gestures turn auto-scroll off, since adding lines fires scroll events too.
     for (const move of ["wheel", "touchmove", "keyup", "pointerup"]) {
       scroller.addEventListener(move, () => setTimeout(() => {
         this.#following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
@@ -30,22 +31,34 @@ export class Transcript {
     return line;
   }
 
+  /** Remove a line or a pin. */
   remove(line) {
     line.element.remove();
     this.#lines = this.#lines.filter((other) => other !== line);
+    this.#pins = this.#pins.filter((other) => other !== line);
   }
 
-  /** Put text on the shelf above the stream, with a button if it can be unpinned. */
-  shelve(who, text, onUnpin) {
+  /** Add text to the list of pins above the stream, with a button if it can be unpinned. */
+  addPin(who, text, onUnpin) {
     const pin = row(who, text);
     mark(pin, "pinned");
     if (onUnpin) {
       const button = html("button", { type: "button" }, "Unpin");
-      button.onclick = onUnpin;
+      button.onclick = () => {
+        button.disabled = true;
+        onUnpin();
+      };
       pin.element.append(button);
     }
+    this.#pins.push(pin);
     byId("pins").append(pin.element);
-    return pin.element;
+    return pin;
+  }
+
+  /** Give every line and pin one label, once the model attends to none of them. */
+  markAll(label) {
+    for (const line of [...this.#pins, ...this.#lines]) mark(line, "ended", label);
+    for (const button of byId("pins").querySelectorAll("button")) button.remove();
   }
 
   /** Positions from `sinks` up to `boundary` have left the window. */
@@ -60,7 +73,7 @@ export class Transcript {
       else if (line.end > boundary) mark(line, "leaving", `${count(gone)} of ${count(line.end - line.start)} tokens evicted`);
       else past.push(mark(line, "evicted"));
     }
-    for (const line of past.slice(0, -MOST_PAST_LINES)) this.remove(line);
+    for (const line of past.slice(0, -MAX_PAST_LINES)) this.remove(line);
     if (this.#following) byId("scroller").scrollTop = byId("scroller").scrollHeight;
   }
 
@@ -70,6 +83,7 @@ export class Transcript {
 
   clear() {
     this.#lines = [];
+    this.#pins = [];
     byId("lines").replaceChildren();
     byId("pins").replaceChildren();
     byId("nothing-yet").hidden = false;
@@ -78,8 +92,9 @@ export class Transcript {
 
 function row(who, words) {
   const text = html("span", { class: "text", dir: "auto" }, words);
+  const ending = html("span", { class: "ending" });
   const state = html("span", { class: "state" });
-  return { text, state, element: html("li", {}, html("span", { class: "who" }, who), text, state) };
+  return { text, ending, state, element: html("li", {}, html("span", { class: "who" }, who), text, ending, state) };
 }
 
 function mark(line, tone, label = LABELS[tone]) {

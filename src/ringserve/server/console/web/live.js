@@ -1,3 +1,4 @@
+import { pause, serverReady } from "./api.js";
 import { Chart } from "./chart.js";
 import { Conversation } from "./conversation.js";
 import { byId, html, showTiles } from "./dom.js";
@@ -14,6 +15,11 @@ const HINTS = {
   pin: "Adds a line that is never evicted.",
   ask: "Question and answer leave no trace in the stream.",
 };
+const ERASURES = {
+  erased: "The server has erased the stream.",
+  unknown: "This server does not know the stream. A restart has ended it, or it stays with another replica or key until it expires.",
+  unopened: "",
+};
 
 export class LiveView {
   #transcript = new Transcript();
@@ -22,6 +28,7 @@ export class LiveView {
   #conversation = null;
   #sampler = null;
   #drawQueued = false;
+  #erasing = false;
 
   constructor(served) {
     this.served = served;
@@ -44,14 +51,17 @@ export class LiveView {
     };
     byId("sample").onclick = () => this.#playSample(this.#sampler === null);
     byId("stop").onclick = () => {
-      this.#conversation.stopSpeaking();
+      this.#conversation.stopGenerating();
       byId("text").focus();
     };
     byId("erase").onclick = () => {
       this.#erase();
       byId("text").focus();
     };
-    addEventListener("pagehide", () => this.#erase());
+    addEventListener("pagehide", () => {
+      this.#conversation?.stream.abandon();
+      this.#reset();
+    });
     this.#draw();
   }
 
@@ -61,7 +71,7 @@ export class LiveView {
 
   #submit(mode, text) {
     const lines = text.split("\n").filter((line) => line.trim());
-    if (!lines.length) return;
+    if (!lines.length || this.#erasing) return;
     if (lines.length > MAX_LINES_AT_ONCE) {
       byId("live-problem").textContent = `Send at most ${count(MAX_LINES_AT_ONCE)} lines at a time.`;
       return;
@@ -70,7 +80,7 @@ export class LiveView {
     byId("live-problem").textContent = byId("text").value = "";
     this.#transcript.follow();
     if (mode === "feed") lines.forEach((line) => conversation.append("feed", line));
-    if (mode === "pin") conversation.append("pin", text.trim(), true);
+    if (mode === "pin") conversation.append("pin", text.trim(), { pin: true });
     if (mode === "ask") conversation.reply(text);
     if (mode === "chat") {
       conversation.append("you", text);
@@ -81,6 +91,7 @@ export class LiveView {
   #open() {
     if (this.#conversation && !this.#conversation.ended) return this.#conversation;
     this.#transcript.clear();
+    byId("live-status").textContent = "";
     const system = (this.served.chat && byId("system").value.trim().toWellFormed()) || null;
     this.#conversation = new Conversation({ system, window: Number(byId("live-window").value) || null }, this.#transcript, {
       onChange: () => this.#queueDraw(),
@@ -88,14 +99,37 @@ export class LiveView {
         byId("live-problem").textContent = message;
         this.#playSample(false);
       },
+      onRefused: (text) => (byId("text").value = [byId("text").value, text].filter(Boolean).join("\n")),
       onAnswer: (text) => (byId("last-reply").textContent = text),
     });
     return this.#conversation;
   }
 
-  #erase() {
+  /** The text stays on the page until the server has confirmed the erasure. */
+  async #erase() {
+    const conversation = this.#conversation;
+    this.#erasing = true;
     this.#playSample(false);
-    this.#conversation?.erase();
+    this.#transcript.markAll("not yet erased");
+    this.#queueDraw();
+    while (this.#conversation === conversation) {
+      try {
+        const outcome = await conversation.erase();
+        this.#reset();
+        byId("live-status").textContent = ERASURES[outcome];
+      } catch (error) {
+        const next = error.transient ? "The page will keep trying while it is open." : "Try again.";
+        byId("live-problem").textContent = `The erasure is not confirmed. ${error.message} ${next}`;
+        if (!error.transient) break;
+        await Promise.all([serverReady(), pause()]);
+      }
+    }
+    this.#erasing = false;
+    this.#draw();
+  }
+
+  #reset() {
+    this.#playSample(false);
     this.#conversation = null;
     this.#transcript.clear();
     byId("live-problem").textContent = byId("last-reply").textContent = byId("text").value = "";
@@ -106,7 +140,7 @@ export class LiveView {
     clearInterval(this.#sampler);
     byId("sample").ariaPressed = String(playing);
     const trades = sampleTrades();
-    const feed = () => this.#open().busy || this.#conversation.append("feed", trades.next().value);
+    const feed = () => this.#open().busy || this.#conversation.append("feed", trades.next().value, { typed: false });
     this.#sampler = playing ? setInterval(feed, SAMPLE_INTERVAL_MS) : null;
   }
 
@@ -118,24 +152,31 @@ export class LiveView {
 
   #draw() {
     this.#drawQueued = false;
-    const { opened, position = 0, evicted = 0, generated = [], appended = [], speaking, ended = true } = this.#conversation ?? {};
-    byId("settings").hidden = !ended;
-    byId("stop").disabled = !speaking;
-    byId("erase").disabled = !this.#conversation;
-    if (opened) this.#transcript.update(opened.attention_sinks, position - opened.window);
+    const {
+      opened, position = 0, evicted = 0, generated = [], appended = [], msPerToken = null, generating,
+      reconnecting = false, ended = true,
+    } = this.#conversation ?? {};
+    byId("settings").hidden = !ended || this.#erasing;
+    byId("stop").disabled = !generating;
+    byId("erase").disabled = !this.#conversation || this.#erasing;
+    byId("send").disabled = byId("sample").disabled = this.#erasing;
+    byId("reconnecting").hidden = !reconnecting;
+    for (const id of ["pins", "lines"]) byId(id).classList.toggle("stale", reconnecting);
+    byId("live-tiles").classList.toggle("stale", reconnecting || Boolean(opened && ended));
+    if (opened && !ended) this.#transcript.update(opened.attention_sinks, position - opened.window);
 
     const cache = opened?.kv_bytes ?? 0;
     showTiles(byId("live-tiles"), [
       ["Position", count(position), "tokens so far"],
       ["Evicted", count(evicted), opened ? `tokens, past a window of ${count(opened.window)}` : "tokens no longer attended to"],
-      ["Time per token", generated.length ? milliseconds(median(generated.slice(-32))) : "–", "median of the latest replies"],
+      ["Time per token", msPerToken === null ? "–" : milliseconds(msPerToken), "mean of the latest reply"],
       ["Cache", opened ? bytes(cache) : "–", "reserved once, at the start"],
     ]);
     const times = [...generated, ...appended].map(([seconds]) => seconds);
     const first = times.length ? Math.floor(Math.min(...times)) : 0;
     this.#latency.show({
       title: "Time per token, as this page sees it", xLabel: "seconds", unit: [1, "ms"],
-      ceiling: 4 * Math.max(median(generated), median(appended)), // one stall must not flatten the rest
+      ceiling: 4 * Math.max(mean(generated), mean(appended)), // one stall must not flatten the rest
       xRange: [first, Math.max(first + 10, ...times)],
       series: [
         { name: "generated", tone: "window", style: "dots", points: generated },
@@ -154,8 +195,8 @@ export class LiveView {
   }
 }
 
-function median(points) {
-  return points.map(([, y]) => y).sort((a, b) => a - b)[points.length >> 1] ?? 0;
+function mean(points) {
+  return points.reduce((sum, [, y]) => sum + y, 0) / (points.length || 1);
 }
 
 /** Made-up trades, each a small step from its symbol's last price. */

@@ -2,8 +2,8 @@ import { set, svg } from "./dom.js";
 import { count, plural } from "./format.js";
 
 const RADIUS = 118;
-const MOST_SEAMS = 96;
-const MOST_SINKS_DRAWN = 8;
+const MAX_SEAMS = 96;
+const MAX_SINKS_DRAWN = 8;
 
 /** A stream's ring as a dial: slot 0 is at the top, and the write head goes clockwise. */
 export class RingDial {
@@ -23,10 +23,10 @@ export class RingDial {
   setShape(shape) {
     this.shape = shape;
     const blocks = shape.slots / shape.blockSize;
-    const seams = blocks / Math.ceil(blocks / MOST_SEAMS);
+    const seams = blocks / Math.ceil(blocks / MAX_SEAMS);
     set(this.seams, { pathLength: Math.round(seams) * 100, "stroke-dasharray": `${seams / 5} ${100 - seams / 5}` });
     for (const arc of [this.written, this.recent]) set(arc, { pathLength: shape.slots });
-    const drawn = Math.min(shape.sinks, MOST_SINKS_DRAWN);
+    const drawn = Math.min(shape.sinks, MAX_SINKS_DRAWN);
     this.sinks.replaceChildren(
       ...Array.from({ length: drawn }, (_, index) =>
         svg("rect", { x: (index - drawn / 2) * 15 + 1.5, y: -66, width: 12, height: 16, rx: 3 })),

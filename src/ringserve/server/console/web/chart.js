@@ -6,8 +6,9 @@ const MARGIN = { left: 40, right: 18, top: 22, bottom: 36 };
 /**
  * A line chart that fills its figure's width.
  *
- * A series is {name, tone, points: [[x, y]], style}, where the style is "dashed" or "dots". A limit
- * is {y, label} for a level, and a mark is {x, y, label} for one point.
+ * A series is {name, tone, points: [[x, y]], style}, where the style is "dashed" or "dots". A y of
+ * null leaves a gap in the line. A limit is {y, label} for a level, and a mark is {x, y, label} for
+ * one point.
  */
 export class Chart {
   #title = html("h2");
@@ -52,8 +53,11 @@ export class Chart {
       parts.push(text(across(x), floor + 16, "middle", short(x)));
     }
     for (const { points, tone, style = "" } of series) {
-      const places = points.map(([x, y]) => `${across(x).toFixed(1)} ${up(y).toFixed(1)}`);
-      const d = places.map((place, index) => (style === "dots" || !index ? `M${place}h0` : `L${place}`));
+      const d = points.map(([x, y], index) => {
+        if (y === null) return "";
+        const place = `${across(x).toFixed(1)} ${up(y).toFixed(1)}`;
+        return style === "dots" || (points[index - 1]?.[1] ?? null) === null ? `M${place}h0` : `L${place}`;
+      });
       parts.push(svg("path", { d: d.join(""), class: `${tone} ${style}` }));
     }
     if (limit) parts.push(level(limit.y, "limit"), text(right, up(limit.y) - 6, "end", limit.label, "note"));

@@ -1,6 +1,6 @@
 // Every figure here comes from the planner on the server; this file only asks and draws.
 
-import { get } from "./api.js";
+import { request, server } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId, html, showTiles } from "./dom.js";
 import { bytes, byteUnit, count, milliseconds, percent, plural } from "./format.js";
@@ -8,6 +8,7 @@ import { Pages } from "./pages.js";
 import { RingDial } from "./ring.js";
 
 const BLOCKS_PER_SECOND = 8;
+const PLAN_TIMEOUT_MS = 60_000; // the first plan for "This machine" measures it
 const NUMBERS = [
   ["attention_sinks", "Sinks", [0, 1, 2, 4, 8, 16, 32, 64]],
   ["window", "Window", [64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]],
@@ -28,8 +29,12 @@ export class SimulatorView {
   #visible = false;
   #frame = 0;
   #asking = false;
+  #answeredQuery = null;
 
-  constructor({ models, hardware, start }) {
+  constructor({ models, hardware, start, max_streams: limit }) {
+    byId("limit-note").textContent = limit.lifted
+      ? `The simulator lifts --max-streams. By default, a server holds at most ${plural(limit.value, "stream")}.`
+      : `Each server holds at most ${plural(limit.value, "stream")}, as --max-streams says.`;
     this.#addSlider("model", "Model", models, start.model);
     this.#addSlider("hardware", "Hardware", hardware, start.hardware);
     for (const [name, label, stops] of NUMBERS) {
@@ -43,9 +48,11 @@ export class SimulatorView {
         }
         field.value = start[field.name];
       }
-      // A price is half typed until its field is left or Enter is pressed.
+      // A price is sent only when its field is left or Enter is pressed, since it may be half typed.
       field.addEventListener(field.type === "text" ? "change" : "input", () => this.#ask());
+      field.addEventListener("input", () => this.#dimStaleCosts());
     }
+    server.addEventListener("ready", () => this.#answeredQuery === null && this.#ask());
     this.#form.onsubmit = (event) => event.preventDefault();
     byId("play").onclick = () => this.#play(!this.#playing);
     byId("position").oninput = (event) => {
@@ -87,10 +94,18 @@ export class SimulatorView {
     let asked;
     while (asked !== this.#query()) {
       asked = this.#query();
-      this.#show(await get("plan", asked).catch((error) => ({ problem: error.message })));
+      const answer = await request(`console/plan?${asked}`, { timeoutMs: PLAN_TIMEOUT_MS })
+        .catch((error) => ({ problem: `The plan is out of date. ${error.message}`, failed: true }));
+      this.#answeredQuery = answer.failed ? null : asked;
+      this.#show(answer);
+      this.#dimStaleCosts();
     }
     this.#asking = false;
     byId("plan").ariaBusy = "false";
+  }
+
+  #dimStaleCosts() {
+    byId("costs").classList.toggle("stale", this.#answeredQuery !== this.#query());
   }
 
   #show(answer) {
