@@ -25,6 +25,8 @@ IMPORTABLE = (
     "ringserve.scheduling.scheduler",
     "ringserve.text.replies",
 )
+# Only the client builds these, from arguments of internal types.
+_NOT_CONSTRUCTED = {"Stream", "AsyncStream", "Generation", "AsyncGeneration"}
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__"}
 _PROTOCOLS |= {"__iter__", "__next__", "__aiter__", "__anext__", "__await__"}
 
@@ -55,7 +57,7 @@ def _class_facts(path, cls):
     if hasattr(cls, "model_fields"):  # a pydantic model
         own = cls.model_fields.keys() & inspect.get_annotations(cls).keys()
         facts |= {f"{path}.{name}" for name in own}
-    elif any("__init__" in vars(base) for base in ours):
+    elif cls.__name__ not in _NOT_CONSTRUCTED and any("__init__" in vars(base) for base in ours):
         facts |= _call_facts(path, cls)
     for name in {name for base in ours for name in vars(base)}:
         if name in _PROTOCOLS or not name.startswith(("_", "model_")):

@@ -1,4 +1,4 @@
-"""Keeps an Exchange connected: opens the stream, resumes it after a cut, rebuilds it."""
+"""Keeps a CommandTracker connected: opens the stream, resumes it after a cut, rebuilds it."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ringserve.client.errors import ConnectionFailedError, StreamEndedError, StreamError
-from ringserve.client.exchange import Exchange
 from ringserve.client.results import Rebuilt
+from ringserve.client.tracker import CommandTracker
 from ringserve.protocol import wire
 from ringserve.protocol.wire import Disconnected, Frame, Link
 
@@ -24,7 +24,7 @@ _LONGEST_DELAY = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class ReconnectPolicy:
     """How long to wait for a server, in seconds, and what to do about one that restarted."""
 
     open_timeout: float = 30.0
@@ -34,9 +34,9 @@ class Policy:
 
 
 class Connection:
-    """A task that moves frames between an Exchange and one link after another."""
+    """A task that moves frames between a CommandTracker and one link after another."""
 
-    def __init__(self, dial: Dial, open_frame: Frame, policy: Policy) -> None:
+    def __init__(self, dial: Dial, open_frame: Frame, policy: ReconnectPolicy) -> None:
         self.reconnects = 0
         self.rebuilds = 0
         self._dial = dial
@@ -45,19 +45,19 @@ class Connection:
 
     async def open(self) -> None:
         try:
-            self._link, answer = await self._greet(self._open_frame)
+            self._link, answer = await self._handshake(self._open_frame)
         except Disconnected as error:
             raise ConnectionFailedError(
                 f"Cannot reach the server: {error}. Check the URL, and that it is running."
             ) from None
         if answer["type"] == "error":
             raise StreamError.from_frame(answer)
-        self.exchange = Exchange(answer, keep_history=self._policy.rebuild)
+        self.tracker = CommandTracker(answer, keep_history=self._policy.rebuild)
         self._task = asyncio.create_task(self._run())
 
     async def abort(self) -> None:
         """Stop now. A server that can still be reached erases the stream."""
-        self.exchange.end(StreamEndedError("The stream is closed; open another.", "closed"))
+        self.tracker.end(StreamEndedError("The stream is closed; open another.", "closed"))
         self._task.cancel()
         await asyncio.wait([self._task])
         await self._link.close(wire.ABORT_CLOSURE)
@@ -66,37 +66,37 @@ class Connection:
         try:
             while True:
                 with contextlib.suppress(Disconnected):
-                    await self._converse()
+                    await self._pump_frames()
                 await self._link.close(wire.NORMAL_CLOSURE)
-                if self.exchange.ended is not None:
+                if self.tracker.ended is not None:
                     return
                 await self._reconnect()
         except StreamError as error:
-            self.exchange.end(error)
+            self.tracker.end(error)
         except Exception as error:  # callers must not wait for ever on a task that has died
             failure = StreamEndedError(
                 f"The client failed: {type(error).__name__}.", "client_error"
             )
             failure.__cause__ = error
-            self.exchange.end(failure)
+            self.tracker.end(failure)
             await self._link.close(wire.ABORT_CLOSURE)
 
-    async def _converse(self) -> None:
+    async def _pump_frames(self) -> None:
         sender = asyncio.create_task(self._send_frames(self._link))
         try:
-            while self.exchange.ended is None:
+            while self.tracker.ended is None:
                 text = await self._link.receive()
-                self.exchange.receive(json.loads(text), len(text))
+                self.tracker.receive(json.loads(text), len(text))
         finally:
             sender.cancel()
 
     async def _send_frames(self, link: Link) -> None:
         with contextlib.suppress(Disconnected):  # the receiver meets it too
             while True:
-                self.exchange.sendable.clear()
-                while (text := self.exchange.next_frame()) is not None:
+                self.tracker.sendable.clear()
+                while (text := self.tracker.next_frame()) is not None:
                     await link.send(text)
-                await self.exchange.sendable.wait()
+                await self.tracker.sendable.wait()
 
     async def _reconnect(self) -> None:
         deadline = time.monotonic() + self._policy.reconnect_timeout
@@ -109,7 +109,7 @@ class Connection:
             else:
                 self.reconnects += 1
                 return
-            await asyncio.sleep(delay * random.uniform(0.5, 1))  # clients must not return as one
+            await asyncio.sleep(delay * random.uniform(0.5, 1))  # jitter spreads out the clients
             delay = min(2 * delay, _LONGEST_DELAY)
         raise ConnectionFailedError(
             f"Lost the server and could not resume within {self._policy.reconnect_timeout:g} s: "
@@ -117,18 +117,18 @@ class Connection:
         )
 
     async def _resume(self) -> None:
-        exchange, info = self.exchange, self.exchange.info
-        resume = {"type": "resume", "stream_id": info.stream_id, "after": exchange.last_seq}
-        self._link, answer = await self._greet(resume)
+        tracker, info = self.tracker, self.tracker.info
+        resume = {"type": "resume", "stream_id": info.stream_id, "after": tracker.last_seq}
+        self._link, answer = await self._handshake(resume)
         if answer["type"] == "resumed":
-            exchange.resumed(answer["commands_accepted"])
+            tracker.resumed(answer["commands_accepted"])
             return
-        # The same server may have forgotten that it erased the stream; only another one is safe.
+        # Rebuild only on another server: the same one may have erased the stream and forgotten it.
         restarted = answer["code"] == "unknown_stream" and answer["server_id"] != info.server_id
         if restarted and self._policy.rebuild:
-            self._link, answer = await self._greet(self._open_frame)
+            self._link, answer = await self._handshake(self._open_frame)
             if answer["type"] == "opened":
-                self._announce(exchange.rebuild(answer))
+                self._announce(tracker.rebuild(answer))
                 return
         if "retry_after" in answer:
             raise Disconnected(f"the server answered {answer['code']}")
@@ -144,7 +144,7 @@ class Connection:
         if self._policy.on_rebuild is not None:
             asyncio.get_running_loop().call_soon(self._policy.on_rebuild, rebuilt)
 
-    async def _greet(self, frame: Frame) -> tuple[Link, Frame]:
+    async def _handshake(self, frame: Frame) -> tuple[Link, Frame]:
         """Dial, and send a first frame. If the answer is an error, the link is closed."""
         link, accepted = None, False
         try:

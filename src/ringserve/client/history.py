@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from ringserve.client.calls import Call
+from ringserve.client.pending import PendingCommand
 from ringserve.client.results import StreamInfo
 from ringserve.protocol import wire
 from ringserve.protocol.wire import Frame
@@ -12,9 +12,9 @@ from ringserve.protocol.wire import Frame
 
 @dataclass(eq=False)
 class _Span:
-    append: Frame  # the frame that would put it back
+    append: Frame  # the frame that would restore it in a new stream
     tokens: int
-    pieces: list[str] | None = None  # if it was generated: each token's text, for a rewind
+    token_texts: list[str] | None = None  # if it was generated: each token's text, for a rewind
 
     @property
     def pinned(self) -> bool:
@@ -29,7 +29,7 @@ class _Span:
 
 
 class History:
-    """Follows the commands that succeeded."""
+    """Records the commands that succeeded, and drops their text once it has left the window."""
 
     def __init__(self, info: StreamInfo) -> None:
         self._window = info.window
@@ -52,9 +52,9 @@ class History:
         appends = (span.append for span in self._spans())
         return [dict(frame) for frame in appends if frame.get("text") or frame.get("token_ids")]
 
-    def record(self, call: Call, growth: int) -> None:
+    def record(self, command: PendingCommand, growth: int) -> None:
         """Note a command that moved the stream's position by `growth`."""
-        frame = call.frame
+        frame = command.frame
         match frame["type"]:
             case "append":
                 if isinstance(frame.get("pin"), str):
@@ -62,16 +62,20 @@ class History:
                 append = {name: value for name, value in frame.items() if name != "logprobs"}
                 self._add(_Span(append, growth))
             case "generate":
-                pieces = [token.text for token in call.tokens[-self._longest_reply :]]
-                # An append cannot hold the template's markers, so calls go back as plain JSON.
-                calls = [
+                token_texts = [token.text for token in command.tokens[-self._longest_reply :]]
+                # An append cannot hold the template's markers, so tool calls go back as plain JSON.
+                tool_texts = [
                     f'\n{{"name": {wire.encode(tool.name)}, "arguments": {tool.arguments}}}'
-                    for tool in call.tool_calls
+                    for tool in command.tool_calls
                 ]
-                append = {"type": "append", "id": call.id, "text": "".join(pieces + calls)}
+                append = {
+                    "type": "append",
+                    "id": command.id,
+                    "text": "".join(token_texts + tool_texts),
+                }
                 if self._chat:
                     append["role"] = "assistant"
-                self._add(_Span(append, min(growth, self._longest_reply), pieces))
+                self._add(_Span(append, min(growth, self._longest_reply), token_texts))
             case "rewind":
                 self._rewind(-growth)
             case "unpin":
@@ -88,7 +92,7 @@ class History:
     def _add(self, span: _Span) -> None:
         if span.tokens <= 0:
             return
-        if span.tokens > self._window and not span.pinned and span.pieces is None:
+        if span.tokens > self._window and not span.pinned and span.token_texts is None:
             span.keep_last(self._window)
         self._recent.append(span)
         self._recent_tokens += span.tokens
@@ -99,10 +103,10 @@ class History:
                 self._old_pins.append(oldest)
 
     def _rewind(self, dropped: int) -> None:
-        if not self._recent or (span := self._recent[-1]).pieces is None or dropped <= 0:
+        if not self._recent or (span := self._recent[-1]).token_texts is None or dropped <= 0:
             return
-        del span.pieces[-dropped:]
-        span.append["text"] = "".join(span.pieces)
+        del span.token_texts[-dropped:]
+        span.append["text"] = "".join(span.token_texts)
         span.tokens -= dropped
         self._recent_tokens -= dropped
 

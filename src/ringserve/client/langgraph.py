@@ -38,7 +38,7 @@ from ringserve.client.async_stream import DEFAULT_URL
 from ringserve.client.errors import StreamError
 from ringserve.client.options import ConnectOptions, GenerateOptions
 from ringserve.client.results import Token, ToolCall
-from ringserve.client.threads import Answer, Conversation, Threads, Turn
+from ringserve.client.threads import StreamPool, ThreadReply, ThreadRequest, Turn
 
 
 class ChatRingserve(BaseChatModel):
@@ -64,7 +64,7 @@ class ChatRingserve(BaseChatModel):
     top_p: float | None = None
     seed: int | None = None
 
-    _threads: Threads = PrivateAttr()
+    _threads: StreamPool = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -73,7 +73,7 @@ class ChatRingserve(BaseChatModel):
             ConnectOptions, {"api_key": key, "window": self.window} | self.connect_options
         )
         write_calls = _hermes_calls if self.call_format == "hermes" else _json_calls
-        self._threads = Threads(self.url, options, self.max_threads, write_calls)
+        self._threads = StreamPool(self.url, options, self.max_threads, write_calls)
 
     @property
     def _llm_type(self) -> str:
@@ -114,10 +114,10 @@ class ChatRingserve(BaseChatModel):
         *,
         include_raw: bool = False,
         method: Literal["json_schema", "function_calling"] = "json_schema",
-        strict: bool | None = None,  # a grammar always is
+        strict: bool | None = None,  # ignored, since a grammar always enforces the schema
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, Any]:
-        """Hold replies to a Pydantic model, a TypedDict or a JSON schema."""
+        """Constrain replies to a Pydantic model, a TypedDict or a JSON schema."""
         if method != "json_schema":
             return super().with_structured_output(schema, include_raw=include_raw, **kwargs)
         parser: Runnable[Any, Any] = JsonOutputParser()
@@ -125,7 +125,7 @@ class ChatRingserve(BaseChatModel):
             parser = PydanticOutputParser(pydantic_object=schema)
         form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": _schema(schema)}}
         model = self.bind(response_format=form, **kwargs)
-        read: Runnable[Any, Any] = _whole | parser
+        read: Runnable[Any, Any] = _check_complete | parser
         if not include_raw:
             return model | read
         parsed = RunnablePassthrough.assign(
@@ -221,7 +221,7 @@ class ChatRingserve(BaseChatModel):
 
     def _conversation(
         self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any]
-    ) -> Conversation:
+    ) -> ThreadRequest:
         defaults = ("max_tokens", "temperature", "top_p", "seed")
         options: dict[str, Any] = {name: getattr(self, name) for name in defaults}
         options |= {"stop": stop} | _with_thread(None, kwargs)
@@ -229,9 +229,9 @@ class ChatRingserve(BaseChatModel):
         turns = [_turn(message) for message in messages]
         leading = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
         system = "\n\n".join(turn.text for turn in turns[:leading])
-        return Conversation(
+        return ThreadRequest(
             thread_id=_name(thread_id),
-            opening={"system": system or None, "tools": tools or None},
+            open_options={"system": system or None, "tools": tools or None},
             turns=turns[leading:],
             options=cast(GenerateOptions, options),
             # Graphs mostly keep a structured reply in their state, and not among the messages.
@@ -288,12 +288,12 @@ def _schema(schema: dict[str, Any] | type) -> dict[str, Any]:
         fields = schema.model_json_schema()
     else:
         fields = convert_to_openai_tool(schema)["function"]["parameters"]
-    # A small model would invent more fields until it ran out of tokens.
+    # Forbid extra fields, or a small model invents them until it runs out of tokens.
     return {"additionalProperties": False, **fields} if "properties" in fields else fields
 
 
-def _whole(message: AIMessage) -> AIMessage:
-    """LangChain's parsers would quietly complete JSON that was cut short."""
+def _check_complete(message: AIMessage) -> AIMessage:
+    """Refuse a truncated reply, since LangChain's parsers would silently complete its JSON."""
     if message.response_metadata.get("finish_reason") == "length":
         raise StreamError("The structured reply was cut short. Raise max_tokens.", "length")
     return message
@@ -304,7 +304,7 @@ def _token_chunk(token: Token) -> ChatGenerationChunk:
     return ChatGenerationChunk(message=AIMessageChunk(content=token.text, additional_kwargs=extra))
 
 
-def _last_chunk(answer: Answer) -> ChatGenerationChunk:
+def _last_chunk(answer: ThreadReply) -> ChatGenerationChunk:
     reply = answer.reply
     message = AIMessageChunk(
         content="",

@@ -17,7 +17,7 @@ from ringserve.client.stream import background_loop
 
 T = TypeVar("T")
 
-MAX_APPEND = 256 * 1024  # characters; whatever they are, they fit in a frame
+MAX_APPEND = 256 * 1024  # characters; this many fit in a frame however they are escaped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,33 +32,33 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conversation:
+class ThreadRequest:
     thread_id: str | None  # None: a stream for this call alone
-    opening: OpenOptions  # the system prompt and the tools
+    open_options: OpenOptions  # the system prompt and the tools
     turns: Sequence[Turn]
     options: GenerateOptions
     keep_reply: bool  # whether the next call's history is expected to hold the reply
 
 
 @dataclass(frozen=True)
-class Answer:
+class ThreadReply:
     reply: Reply
     stream_id: str
     sent_messages: int
-    input_tokens: int  # that this call added
+    input_tokens: int  # the tokens that this call added to the stream
 
 
 @dataclass
 class _Thread:
-    """A stream, and a digest of what it holds in place of the text."""
+    """A stream, and a digest of its conversation, so that the client need not keep the text."""
 
     stream: AsyncStream
     turns: int = 0
     digest: bytes = b""
 
 
-class Threads:
-    """At most `limit` streams. Any thread or event loop may call; the work runs on the client's."""
+class StreamPool:
+    """Holds up to `limit` streams. Any thread may call it; the work runs on the client's loop."""
 
     def __init__(
         self, url: str, options: ConnectOptions, limit: int, write_calls: Callable[[Turn], str]
@@ -74,47 +74,47 @@ class Threads:
         weakref.finalize(self, _abort_soon, self._idle).atexit = False
 
     def answer(
-        self, conversation: Conversation, on_token: Callable[[Token], object]
-    ) -> Future[Answer]:
+        self, request: ThreadRequest, on_token: Callable[[Token], object]
+    ) -> Future[ThreadReply]:
         """Reply to a conversation. Cancelling the future ends the reply and closes its stream."""
-        return _start(self._answer(conversation, on_token))
+        return _start(self._answer(request, on_token))
 
     def close(self, thread_id: str | None = None) -> Future[None]:
         """Close one thread's stream or all of them, once their replies have ended."""
         return _start(self._close(thread_id))
 
     async def _answer(
-        self, conversation: Conversation, on_token: Callable[[Token], object]
-    ) -> Answer:
-        key = object() if conversation.thread_id is None else conversation.thread_id
+        self, request: ThreadRequest, on_token: Callable[[Token], object]
+    ) -> ThreadReply:
+        key = object() if request.thread_id is None else request.thread_id
         await self._until(lambda: key not in self._busy and len(self._busy) < self._limit)
         self._busy.add(key)
         thread = self._idle.pop(key, None)
         try:
-            if thread is not None and not await _continues(thread, conversation):
+            if thread is not None and not await _continues(thread, request):
                 await thread.stream.close()
                 thread = None
-            thread = thread or _Thread(await self._open(conversation.opening))
-            answer = await self._reply(thread, conversation, on_token)
-            if conversation.thread_id is None:
+            thread = thread or _Thread(await self._open(request.open_options))
+            answer = await self._reply(thread, request, on_token)
+            if request.thread_id is None:
                 await thread.stream.close()
             else:
                 self._idle[key] = thread
             return answer
         except BaseException:
-            if thread is not None:  # what it holds is no longer known
+            if thread is not None:  # the stream's contents are no longer known
                 await thread.stream.abort()
             raise
         finally:
             self._busy.remove(key)
             self._freed.set()
 
-    async def _open(self, opening: OpenOptions) -> AsyncStream:
+    async def _open(self, open_options: OpenOptions) -> AsyncStream:
         while len(self._idle) + len(self._busy) > self._limit:
             await self._close_oldest()
         while True:
             try:
-                options: dict[str, Any] = {**self._options, **opening, "format": "chat"}
+                options: dict[str, Any] = {**self._options, **open_options, "format": "chat"}
                 return await connect_async(self._url, **options)
             except StreamError as error:
                 if error.code != "overloaded" or not self._idle:
@@ -122,33 +122,33 @@ class Threads:
             await self._close_oldest()
 
     async def _reply(
-        self, thread: _Thread, conversation: Conversation, on_token: Callable[[Token], object]
-    ) -> Answer:
-        stream, turns = thread.stream, list(conversation.turns)
+        self, thread: _Thread, request: ThreadRequest, on_token: Callable[[Token], object]
+    ) -> ThreadReply:
+        stream, turns = thread.stream, list(request.turns)
         sent, start = len(turns) - thread.turns, stream.position if thread.digest else 0
         for index in range(thread.turns, len(turns)):
             await self._send(stream, turns[index], turns[index - 1] if index else None)
         await stream.flush()
         added = stream.position - start
-        if conversation.keep_reply:
-            generation = await stream.start_generate(**conversation.options)
+        if request.keep_reply:
+            generation = await stream.start_generate(**request.options)
         else:
-            generation = await stream.start_ask("", **conversation.options)
+            generation = await stream.start_ask("", **request.options)
         async for token in generation:
             on_token(token)
         reply = await generation.result()
-        if conversation.keep_reply:
+        if request.keep_reply:
             turns.append(Turn(role="assistant", text=reply.text, tool_calls=reply.tool_calls))
-        thread.turns, thread.digest = len(turns), _digest(conversation.opening, turns)
-        return Answer(reply, stream.info.stream_id, sent, added + reply.usage.prompt_tokens)
+        thread.turns, thread.digest = len(turns), _digest(request.open_options, turns)
+        return ThreadReply(reply, stream.info.stream_id, sent, added + reply.usage.prompt_tokens)
 
     async def _send(self, stream: AsyncStream, turn: Turn, previous: Turn | None) -> None:
         if previous is not None and previous.role == turn.role != "tool":
-            await stream.feed("\n\n", role=turn.role)  # they share a turn
+            await stream.feed("\n\n", role=turn.role)  # messages of one role share a turn
         text = "\n".join(filter(None, [turn.text, self._write_calls(turn)]))
         for start in range(0, len(text) or 1, MAX_APPEND):
-            piece = text[start : start + MAX_APPEND]
-            await stream.feed(piece, role=turn.role, tool_call_id=turn.tool_call_id, pin=turn.pin)
+            chunk = text[start : start + MAX_APPEND]
+            await stream.feed(chunk, role=turn.role, tool_call_id=turn.tool_call_id, pin=turn.pin)
 
     async def _close(self, thread_id: str | None) -> None:
         await self._until(
@@ -166,22 +166,22 @@ class Threads:
             await self._freed.wait()
 
 
-async def _continues(thread: _Thread, conversation: Conversation) -> bool:
+async def _continues(thread: _Thread, request: ThreadRequest) -> bool:
     """Whether the stream is alive and holds the start of this conversation."""
-    held = conversation.turns[: thread.turns]
-    if thread.digest != _digest(conversation.opening, held):
+    held = request.turns[: thread.turns]
+    if thread.digest != _digest(request.open_options, held):
         return False
     try:
         await thread.stream.ask("", max_tokens=0)
     except StreamEndedError as error:
-        if error.code == "erased":  # on purpose, so it is not undone without a word
+        if error.code == "erased":  # resending the text would silently undo the erasure
             raise
         return False
     return True
 
 
-def _digest(opening: OpenOptions, turns: Iterable[Turn]) -> bytes:
-    digest = hashlib.sha256(json.dumps(opening).encode())
+def _digest(open_options: OpenOptions, turns: Iterable[Turn]) -> bytes:
+    digest = hashlib.sha256(json.dumps(open_options).encode())
     for turn in turns:
         calls = [(call.id, call.name, json.loads(call.arguments)) for call in turn.tool_calls]
         fields = [turn.role, turn.text, calls, turn.tool_call_id, turn.pin]

@@ -4,7 +4,7 @@ import asyncio
 from typing import Unpack
 
 from ringserve.client import AsyncStream, OpenOptions, Stream
-from ringserve.client.async_stream import Opening
+from ringserve.client.async_stream import PendingStream
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.sessions.conversation import converse
 from ringserve.frontend.sessions.registry import Sessions
@@ -35,7 +35,7 @@ class _PipeEnd:
         self._outgoing.put_nowait(code)
 
 
-def open_stream_async(engine: Engine, **options: Unpack[OpenOptions]) -> Opening:
+def open_stream_async(engine: Engine, **options: Unpack[OpenOptions]) -> PendingStream:
     """As `connect_async`, on an engine in this process."""
     sessions = Sessions(engine)
 
@@ -46,7 +46,7 @@ def open_stream_async(engine: Engine, **options: Unpack[OpenOptions]) -> Opening
         task.add_done_callback(_conversations.discard)
         return _PipeEnd(replies, commands)
 
-    return Opening(AsyncStream.open(dial, options))
+    return PendingStream(AsyncStream.open(dial, options))
 
 
 def open_stream(engine: Engine, **options: Unpack[OpenOptions]) -> Stream:

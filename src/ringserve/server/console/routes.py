@@ -180,8 +180,7 @@ def serve_planner(planner: Planner, listener: Listener, on_ready: Callable[[], N
 def _page_routes(planner: Planner, served: dict[str, Any] | None, *, needs_key: bool) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     files = {
-        file.name: file.read_bytes()
-        for file in (resources.files(__package__) / "web").iterdir()
+        file.name: file.read_bytes() for file in (resources.files(__package__) / "web").iterdir()
     }
     page = files.pop("index.html")
     if needs_key:  # so that the page asks for it, and does not find out by a 401

@@ -1,4 +1,4 @@
-"""A command on its way, and the replies that it has had."""
+"""A command that has not been answered yet, and its replies so far."""
 
 import asyncio
 from collections import deque
@@ -23,7 +23,7 @@ def make_frame(kind: str, fields: Mapping[str, Any]) -> Frame:
     return frame
 
 
-class Call:
+class PendingCommand:
     """One command. It is kept until its last reply, so that it can be sent again."""
 
     def __init__(self, frame: Frame, *, awaited: bool = True, replayed: bool = False) -> None:
@@ -37,8 +37,8 @@ class Call:
                 "The text has a lone surrogate; decode its source with errors='replace'."
             ) from None
         self.cost = wire.queue_cost(frame, self.size)
-        self.awaited = awaited  # otherwise its error goes to a later call
-        self.replayed = replayed  # part of a rebuild
+        self.awaited = awaited  # if not, a later `feed`, `flush` or `close` raises its error
+        self.replayed = replayed  # whether a rebuild is resending it
         self.number: int | None = None  # once sent, its place in the server's count of commands
         self.cancelled = False
 
