@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The extension is rebuilt whenever one of these changes.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
-CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h') \
+	$(shell find src tests -name '*.cu' -o -name '*.cuh')
 
 # pip installs the versions in constraints.txt. Newer releases of pip take the second variable
 # for the packages that build the extension, and older ones use the first.

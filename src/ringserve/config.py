@@ -33,6 +33,7 @@ class EngineConfig:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     enforce_eager: bool = False  # no CUDA graphs
+    attention_backend: str = "auto"  # the GPU's decode attention: "auto", "triton" or "cuda"
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from functools import cache
 from importlib.util import find_spec
 
@@ -10,6 +11,8 @@ from ringserve.errors import StartupError
 
 _EXTRAS = {"torch": ("torch",), "cuda": ("torch", "triton")}
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_ATTENTION_BACKENDS = ("auto", "triton", "cuda")
+_VLLM_ATTENTION_BACKEND = re.compile("attn|attention|flash|mla|sdpa|xformers")
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:
@@ -45,6 +48,19 @@ def default_threads() -> int:
 def resolve_backend(name: str) -> str:
     """The backend that `--backend` means on this host."""
     return _best_backend() if name == "auto" else name
+
+
+def resolve_attention_backend(name: str) -> str:
+    """What `--attention-backend` means. vLLM's kernels are taken for the nearest of ours."""
+    if name.lower() in _ATTENTION_BACKENDS:
+        return name.lower()
+    if not _VLLM_ATTENTION_BACKEND.search(name.lower()):
+        raise StartupError(f"There is no --attention-backend {name!r}; use auto, triton or cuda.")
+    nearest = "triton" if name.lower().startswith("triton") else "auto"
+    logging.getLogger("ringserve").warning(
+        "--attention-backend %s is one of vLLM's kernels, and acts as %s.", name, nearest
+    )
+    return nearest
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
-from ringserve.backends.protocol import Batch, Operators
+from ringserve.backends.protocol import Batch, Link, Operators
 from ringserve.config import CacheLayout
 from ringserve.step import StepResult
 
@@ -33,4 +33,14 @@ class DeviceBackend(Launcher, Protocol):
         """Run the largest steps, and return the bytes that they and the weights leave the pool.
 
         Call it between loading the weights and `allocate_cache`.
+        """
+
+
+@runtime_checkable
+class SharesSampledTokens(Protocol):
+    def share_sampled_tokens(self, broadcast: Link, vocabulary: range) -> None:
+        """Resolve placeholder tokens on the device, on a rank that embeds only `vocabulary`.
+
+        `broadcast` brings the sampled token ids from the rank that has them. Call this before
+        `measure_pool` and `compile`.
         """

@@ -79,9 +79,11 @@ class BackendOptions:
     device_index: int = 0  # which of the host's GPUs
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
+    attention_backend: str = "auto"  # for decoding: "auto", "triton" or "cuda"
     # Known before the weights are, so that start-up can check and compile the kernels that run.
     layout: CacheLayout | None = None
     rotary_sizes: tuple[int, ...] = ()  # for each layer group; empty means the head sizes
+    num_heads: int | None = None  # of the first group's queries
 
 
 @dataclass(frozen=True, kw_only=True)

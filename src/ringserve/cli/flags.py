@@ -73,6 +73,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="kernels for the CPU or for a GPU, or plain PyTorch",
     )
     add("--enforce-eager", help="on a GPU, use no CUDA graphs (default: off)")
+    add(
+        "--attention-backend",
+        metavar="{auto,triton,cuda}",
+        help="on a GPU, the kernel for decode attention; auto takes the faster",
+    )
     add("--threads", type=count(1, 1024), metavar="N", help="(default: the cores available)")
     add(
         "--dtype",

@@ -3,7 +3,9 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from ringserve.backends import resolve_attention_backend
 from ringserve.config import EngineConfig
 from ringserve.errors import RequestError, StartupError
 from ringserve.execution.inputs import prepare_inputs
@@ -28,6 +30,8 @@ class Runner:
         self.failure: str | None = None  # set from another thread when a rank dies or hangs
         self.on_failure: Callable[[str], None] = lambda failure: None  # called there, once
         _check_parallel_flags(config)
+        attention = resolve_attention_backend(config.attention_backend)
+        config = replace(config, attention_backend=attention)
         checkpoint = Checkpoint.open(config)
         self.folder, self.layout = checkpoint.folder, checkpoint.layout
         self.model_config = model = checkpoint.model
@@ -51,6 +55,8 @@ class Runner:
         self.depth = workers.depth  # pipeline stages, each of which may have a step in flight
         self.overlaps = workers.overlaps  # one more may be, naming the tokens that the last draws
         self.on_gpu = workers.on_gpu
+        if attention != "auto" and not self.on_gpu:
+            logging.getLogger("ringserve").warning("--attention-backend has no effect on a CPU.")
         self.weight_bytes = workers.weight_bytes
         self.weight_format = checkpoint.formats.weights
         self.description = (

@@ -84,8 +84,10 @@ class Worker:
             device_index=device_index,
             gpu_memory_utilization=config.gpu_memory_utilization or _GPU_SHARE,
             enforce_eager=config.enforce_eager,
+            attention_backend=config.attention_backend,
             layout=self.layout,
             rotary_sizes=tuple(2 * len(group.rope.frequencies) for group in model.groups),
+            num_heads=len(shard.heads(model.layers[model.groups[0].layers[0]].attention)[0]),
         )
         self._backend = backend = create_backend(config.backend, options)
         self._device = backend if isinstance(backend, DeviceBackend) else None

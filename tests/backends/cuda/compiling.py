@@ -21,12 +21,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from benchmarks.gpu import model_of
+from benchmarks.gpu.models import model_of
 from ringserve.backends.cuda.backend import CudaBackend
-from ringserve.backends.cuda.gpu import DeviceProperties
+from ringserve.backends.cuda.choices import KernelChoices
+from ringserve.backends.cuda.flash import Band, FlashPrefill
+from ringserve.backends.cuda.gpu import DeviceProperties, Gpu
 from ringserve.backends.cuda.interpreter import Interpreter
 from ringserve.backends.cuda.kernels.launch import Launch
-from ringserve.backends.protocol import BackendOptions, Fp8Matrix
+from ringserve.backends.protocol import BackendOptions, QuantizedMatrix
 from ringserve.models.loader import load_decoder
 from ringserve.models.sharding import cache_layout, plan_shards
 
@@ -42,6 +44,9 @@ GPUS = {
 }
 GEMMA = {"model_type": "gemma2", "head_dim": 256, "query_pre_attn_scalar": 256}
 GEMMA |= {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+EXPERTS = {"model_type": "glm4_moe", "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4}
+EXPERTS |= {"topk_group": 2, "moe_intermediate_size": 2048, "first_k_dense_replace": 0}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "head_dim": 64, "sliding_window": 128}
 FORMATS = {
     "bf16": {},
     "fp8": {"fp8": {"activations": "dynamic"}, "cache": "fp8"},
@@ -51,6 +56,10 @@ FORMATS = {
     "float32": {"dtype": "float32"},
     "qwen3": {"model": {"model_type": "qwen3", "head_dim": 128}},
     "gemma": {"model": GEMMA | {"hidden_activation": "gelu_pytorch_tanh"}},
+    "experts": {"model": EXPERTS},
+    "fp8-experts": {"model": EXPERTS, "fp8": {"activations": "dynamic", "group": 128}},
+    "gpt-oss": {"model": GPT_OSS},
+    "wide-heads": {"model": {"head_dim": 512}},
     "one-rank": {"ranks": 1, "fp8": {"activations": "static"}},
 }
 
@@ -67,22 +76,34 @@ class Compiler(Interpreter):
         driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0)
         driver.get_current_stream = lambda _: 0
         triton.runtime.driver.set_active(driver)
-        self._launched = []
+        launched, run = [], Launch.__call__
         CompiledKernel._init_handles = lambda _: None
-        CompiledKernel.run = lambda *arguments: self._launched.append(arguments)
+        CompiledKernel.run = lambda *arguments: launched.append(arguments)
+
+        def twice(call):
+            run(call)
+            run(call)  # this one goes straight to the binary
+            (binary, *first), (same, *second) = launched
+            assert same is binary and first[:4] == second[:4], "another grid or stream"
+            assert all(a is b for a, b in zip(first[7:], second[7:], strict=True))
+            launched.clear()
+            self.binaries.setdefault(binary.hash, (binary, call))
+
+        Launch.__call__ = twice
+
+    flash_attention = Gpu.flash_attention  # on tensors without memory, torch checks the call
 
     def enqueue(self, calls):
         for call in calls:
-            if isinstance(call, Launch):
+            function = getattr(call, "func", None)
+            if function is torch._scaled_mm:
+                function(*call.args, out_dtype=call.keywords["out_dtype"])  # it checks the shapes
+            elif isinstance(call, Launch | FlashPrefill) or _is_update(function):
                 call()
-                call()  # this one goes straight to the binary
-                (binary, *first), (same, *second) = self._launched
-                assert same is binary and first[:4] == second[:4], "another grid or stream"
-                assert all(a is b for a, b in zip(first[7:], second[7:], strict=True))
-                self._launched.clear()
-                self.binaries.setdefault(binary.hash, (binary, call))
-            elif getattr(call, "func", None) is torch._scaled_mm:
-                call.func(*call.args, out_dtype=call.keywords["out_dtype"])  # it checks the shapes
+
+
+def _is_update(function):
+    return isinstance(getattr(function, "__self__", None), dict)
 
 
 class NoWeights:
@@ -99,7 +120,7 @@ class NoWeights:
         (outputs, inputs), fields = matrix.shape, {"group": matrix.shape[1]} | self._fp8
         scales = np.ones((outputs, inputs // fields["group"]), np.float32)
         codes = np.broadcast_to(np.uint8(0), matrix.shape)
-        return Fp8Matrix(codes=codes, scales=scales, **fields)
+        return QuantizedMatrix(codes=codes, scales=scales, **fields)
 
     def cache_scales(self, attention):
         return 1.0, 1.0
@@ -113,8 +134,12 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
     options = BackendOptions(
         dtype=dtype, quantization=quantization, threads=1, max_tokens=2048, max_logits_requests=256
     )
-    scaled_mm = device.gpu.capability >= 90 and dtype == "bfloat16"
-    backend = CudaBackend(replace(options, enforce_eager=True), device, scaled_mm=scaled_mm)
+    hopper = device.gpu.capability >= 90
+    choices = KernelChoices(
+        scaled_mm=hopper and dtype == "bfloat16",
+        **{"dependent_launch": hopper, "fused_merge": True, "flash_prefill": True},
+    )
+    backend = CudaBackend(replace(options, enforce_eager=True), device, choices)
     decoder = load_decoder(config, NoWeights(fp8), backend, shard, progress=False)
     if ranks > 1:
         decoder = replace(decoder, peers=replace(decoder.peers, gather_logits=lambda *_: None))
@@ -124,13 +149,28 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
 
 
 def compile_every_shape(device, backend):
-    rotary = (backend.cache.layout.head_size,) * len(backend.cache.layout.group_windows)
+    rotary = tuple(spec.head_size for spec in backend.cache.layout.groups)
     for tokens in (1, 3, 17, 33, 70, 200, 300, 1000):
         for logits_requests in {0, min(tokens, 20), min(tokens, 256)}:
             shape = backend.steps.shapes.fit([tokens], logits_requests, rotary, probes=tokens < 99)
-            device.enqueue(backend.steps.record(shape).calls)
+            calls = backend.steps.record(shape).calls
+            for call in calls:
+                if isinstance(call, FlashPrefill):
+                    call.bands[call.group] = [Band(17, 3, 16, tokens - 16, 1, 2 * tokens)]
+            device.enqueue(calls)
     backend.copy_slots(range(16), range(16, 32))
     backend.zero_blocks(range(32))
+
+
+def pipeline(ir):
+    """The buffers of each prefetched tile, and the copies that the loop leaves in flight."""
+    tiles = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x(\d+)x(\d+)x", ir)
+    inner_loop = ir[ir.rfind("scf.for") :].partition("async_copy")[0]
+    waits = re.findall(r"async_wait.*num = (\d+)", inner_loop)
+    return {
+        "buffers": [int(count) for count, *sides in tiles if min(map(int, sides)) >= 16],
+        "loop_waits": [int(count) for count in waits],
+    }
 
 
 def describe(binary, call):
@@ -141,9 +181,15 @@ def describe(binary, call):
     ptx = binary.asm["ptx"]
     return {
         "kernel": binary.name,
+        "triton": triton.__version__,
         "constants": {k: v for k, v in call.arguments.items() if k.isupper() and type(v) is int},
-        "products": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]*", ptx))),
-        "copies_ahead": "cp.async" in ptx,
+        "matmuls": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]*", ptx))),
+        **pipeline(binary.asm["ttgir"]),
+        "first_access": re.search(r"griddepcontrol.wait|(?:ld|st|atom|cp.async\S*)\.global", ptx)[
+            0
+        ],
+        "dependent": "PDL" in call.arguments and binary.metadata.launch_pdl,
+        "converts_to_fp8": "cvt.rn.satfinite.e4m3x2.f32" in ptx,
         "shared_memory": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),

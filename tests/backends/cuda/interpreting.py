@@ -1,8 +1,9 @@
-"""Two repairs to Triton's interpreter: bfloat16, in which the product runs, and speed."""
+"""Repairs to Triton's interpreter: bfloat16, in which models run, FP8's rounding, and speed."""
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -10,6 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 def install():
     _teach_bfloat16()
     _patch_once_per_launch()
+    gdc.gdc_wait = gdc.gdc_launch_dependents = lambda: None  # its kernels never overlap
 
 
 def _teach_bfloat16():
@@ -38,6 +40,9 @@ def _teach_bfloat16():
         return dot(builder, widen(a), widen(b), *rest)
 
     def create_fp_to_fp(builder, x, target, rounding):
+        if target.scalar == tl.float8e4nv:  # as cvt.rn.satfinite does it
+            codes = torch.tensor(x.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+            return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
         if x.dtype.scalar == tl.bfloat16:
             return cast(builder, widen(x), target)
         return repaired(convert)(builder, x, target, rounding)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.cuda.subjects import interpreter_only
+from tests.backends.cuda.subjects import interpreter_only, packages_with
 
 pytestmark = interpreter_only
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -17,18 +17,18 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 # "qwen3" is bfloat16 at the same shapes, with the norms of queries and keys.
 ALWAYS = {"gather_rows", "add_norm_rows", "gate_rows", "rope_and_store", "paged_attention"}
-ALWAYS |= {"merge_splits", "probe_attention", "scaled_matmul", "sample_rows"}
+ALWAYS |= {"merge_splits", "probe_attention", "adjust_logits", "filter_logits", "sample_rows"}
 ALWAYS |= {"copy_slots", "zero_blocks"}
-MULTIPLYING = {"paged_attention", "probe_attention", "scaled_matmul"}
+FLASH = {"rotate_queries", "gather_keys", "merge_segment"}
+EXPERTS = {"select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"}
+MULTIPLYING = {"paged_attention", "probe_attention", "scaled_matmul", "grouped_matmul"}
+NOT_DEPENDENT = FLASH | {"probe_attention", "copy_slots", "zero_blocks"}
 
 
-@pytest.fixture(scope="module")
-def triton_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("triton")
-
-
-def compile_for(capability, formats, cache):
+def compile_for(capability, formats, cache, triton=None):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    if triton:
+        environment["PYTHONPATH"] = f"{triton}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
     done = subprocess.run(
         [sys.executable, "-m", "tests.backends.cuda.compiling", str(capability), *formats],
         **{"env": environment, "cwd": Path(__file__).parents[3]},
@@ -38,44 +38,79 @@ def compile_for(capability, formats, cache):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def products(binaries, kernel, **constants):
+def matmuls(binaries, kernel, **constants):
     chosen = [b for b in binaries if b["kernel"] == kernel]
     chosen = [b for b in chosen if constants.items() <= b["constants"].items()]
-    return " ".join(product for binary in chosen for product in binary["products"])
+    return " ".join(matmul for binary in chosen for matmul in binary["matmuls"])
+
+
+def check_binary(binary, name, capability):
+    kernel = binary["kernel"]
+    assert binary["at_start"], "a request would wait for the compiler"
+    assert binary["shared_memory"] <= SHARED_MEMORY[capability]
+    if name != "float32":
+        assert bool(binary["matmuls"]) == (kernel in MULTIPLYING)
+    if name in ("qwen3", "fp8", "fp8-block", "fp8-experts") and capability == 90:
+        assert binary["spilled_bytes"] <= 64
+    dependent = capability == 90 and kernel not in NOT_DEPENDENT
+    assert binary["dependent"] == dependent == (binary["first_access"] == "griddepcontrol.wait")
+    # Wide heads leave little shared memory to copy ahead into.
+    roomy = name not in ("float32", "wide-heads") and (name, capability) != ("gemma", 89)
+    if roomy and kernel in MULTIPLYING - {"probe_attention"}:
+        # While one tile of keys and one of values are multiplied, later ones must be in flight.
+        decodes = kernel == "paged_attention" and binary["constants"]["ROWS"] == 16
+        assert len(binary["buffers"]) == 2 and min(binary["buffers"]) >= 2 + decodes
+        assert binary["loop_waits"] and min(binary["loop_waits"]) >= (4 if decodes else 1)
+
+
+def check(everything, capability, formats):
+    for name in formats:
+        binaries = [binary for binary in everything if binary["format"] == name]
+        kernels = {binary["kernel"] for binary in binaries}
+        assert kernels >= ALWAYS
+        assert (kernels >= EXPERTS) == (name in ("experts", "fp8-experts", "gpt-oss"))
+        assert (kernels >= FLASH) == (name not in ("float32", "gemma", "wide-heads"))
+        assert ("norm_queries" in kernels) == (name == "qwen3")
+        for binary in binaries:
+            print(binary)  # shown if it fails
+            check_binary(binary, name, capability)
+        if name == "fp8":
+            converting = {binary["kernel"] for binary in binaries if binary["converts_to_fp8"]}
+            quantizing = {"add_norm_rows", "gate_rows", "convert_rows", "merge_splits"}
+            assert converting == (quantizing | {"rope_and_store"} if capability >= 89 else set())
+        if capability == 90 and name in ("qwen3", "fp8"):
+            assert "wgmma" in matmuls(binaries, "paged_attention", ROWS=128)
+        if capability == 90 and name in ("fp8-block", "fp8-experts"):
+            kernel = "scaled_matmul" if name == "fp8-block" else "grouped_matmul"
+            for tokens in (16, 64):
+                found = matmuls(binaries, kernel, TILE_TOKENS=tokens, GROUP=128)
+                assert f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e4m3.e4m3" in found
+
+
+@pytest.fixture(scope="module")
+def triton_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
 
 
 @pytest.mark.parametrize(
     "capability, formats",
     [
         (80, ["qwen3"]),
-        (90, ["qwen3", "fp8", "fp8-block"]),
-        slow(80, ["fp8"]),
+        (90, ["fp8", "fp8-experts"]),
+        slow(80, ["fp8", "experts", "fp8-experts", "wide-heads"]),
         slow(89, ["gemma"]),
+        slow(90, ["qwen3", "fp8-block", "gpt-oss", "wide-heads"]),
         slow(90, ["fp8-weights", "int8", "float32", "one-rank"]),
     ],
 )
 def test_compiling(capability, formats, triton_cache):
-    everything = compile_for(capability, formats, triton_cache)
-    for name in formats:
-        binaries = [binary for binary in everything if binary["format"] == name]
-        kernels = {binary["kernel"] for binary in binaries}
-        assert kernels >= ALWAYS - ({"scaled_matmul"} if name == "float32" else set())  # cuBLAS
-        assert ("norm_queries" in kernels) == (name == "qwen3")
-        assert "convert_rows" in kernels or name not in ("fp8", "fp8-block", "int8")
-        for binary in binaries:
-            assert binary["at_start"], f"a request would wait for the compiler: {binary}"
-            assert binary["shared_memory"] <= SHARED_MEMORY[capability], binary
-            if name != "float32":
-                assert bool(binary["products"]) == (binary["kernel"] in MULTIPLYING), binary
-            if name in ("qwen3", "fp8", "fp8-block") and capability == 90:
-                assert binary["spilled_bytes"] <= 64, binary
-            # Heads of 256 leave sm_89 no shared memory to copy ahead into.
-            roomy = name != "float32" and (name, capability) != ("gemma", 89)
-            if roomy and binary["kernel"] in ("paged_attention", "scaled_matmul"):
-                assert binary["copies_ahead"], binary
-        if capability == 90 and name in ("qwen3", "fp8"):
-            assert "wgmma" in products(binaries, "paged_attention", ROWS=128)
-        if capability == 90 and name == "fp8-block":
-            for tokens in (16, 64, 128):
-                found = products(binaries, "scaled_matmul", TILE_TOKENS=tokens, GROUP=128)
-                assert f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e4m3.e4m3" in found
+    check(compile_for(capability, formats, triton_cache), capability, formats)
+
+
+@pytest.mark.slow
+def test_compiling_with_the_oldest_triton_that_we_support(tmp_path):
+    oldest = packages_with("triton==3.6.0")
+    for capability, formats in ((90, ["qwen3", "fp8", "fp8-experts"]), (80, ["gpt-oss"])):
+        binaries = compile_for(capability, formats, tmp_path / "cache", oldest)
+        assert {binary["triton"] for binary in binaries} == {"3.6.0"}
+        check(binaries, capability, formats)

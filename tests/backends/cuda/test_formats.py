@@ -1,31 +1,38 @@
 """What the shared cases lack: FP8 activations, GPUs without FP8, and 64-bit offsets."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from ringserve.backends.cuda.interpreter import Interpreter
-from ringserve.backends.cuda.kernels import rows
+from ringserve.backends.cuda.kernels import rows, sampling
 from ringserve.backends.cuda.kernels.launch import Launch
-from ringserve.backends.protocol import Fp8Matrix
+from ringserve.backends.protocol import HostExpert, QuantizedMatrix
 from ringserve.backends.torch.formats import encode_fp8
-from tests.backends.cases.products import FINITE_CODES, ProductCases, decode
+from ringserve.errors import StartupError
+from ringserve.step import LogitsRequest
+from tests.backends.cases.experts import Moe
+from tests.backends.cases.products import FINITE_CODES, ProductCases, decode, fp8_matrix
+from tests.backends.cases.sampling import answer, random_sampling, sampler
 from tests.backends.cases.scenes import Scene, Sequence
 from tests.backends.cuda.subjects import ON_GPU, open_device, subject_for
 from tests.backends.rig import assert_within, normal, plain_step
 
 
-def test_encoding_is_torchs_at_every_code_and_on_both_sides_of_every_tie():
+@pytest.mark.parametrize("capability", [80, 90])
+def test_encoding_is_torchs_at_every_code_and_on_both_sides_of_every_tie(capability):
     values = np.sort(decode(FINITE_CODES))
     ties = (values[1:] + values[:-1]) / 2
     beside = [np.nextafter(ties, np.float32(way)) for way in (-np.inf, np.inf)]
     x = torch.tensor(np.concatenate([values, ties, *beside, np.float32([1e-30, 465, -1e30])]))[None]
-    device = open_device()
-    codes, scales = device.zeros(x.shape, torch.uint8), device.zeros((1, 1), torch.float32)
+    device = open_device(capability=capability)
+    codes, scales = device.zeros(x.shape, device.gpu.fp8), device.zeros((1, 1), torch.float32)
     encoding = rows.Encoding(codes, scales, x.shape[1], static_scale=1.0)
     device.enqueue([rows.convert(x.to(device.torch_device), None, encoding)])
     device.record_event()()
-    assert codes.cpu().equal(encode_fp8(x, 1.0))
+    assert codes.view(torch.uint8).cpu().equal(encode_fp8(x, 1.0))
 
 
 def _name(call):
@@ -40,7 +47,7 @@ def _name(call):
 def test_w8a8(capability, activations, group, width):
     rng = np.random.default_rng(0)
     scales = rng.uniform(1e-4, 1e-3, (80, -(-width // group))).astype(np.float32)
-    matrix = Fp8Matrix(
+    matrix = QuantizedMatrix(
         codes=rng.choice(FINITE_CODES, (80, width)),
         **{"scales": scales, "group": group, "activations": activations, "input_scale": 2**-6},
         input_bound=1.5 if group == 48 else None,
@@ -79,6 +86,77 @@ def test_a_gpu_without_fp8_widens_weights_and_cache_by_hand():
     step, qkv = scene.step(Sequence(scene, 40).chunk(40)), scene.qkv(40)
     rigs = subject.beside_reference(scene.build, **scene.cache)
     assert_within(*(rig.run(step, qkv=qkv)["y"] for rig in rigs), 0.06)
+
+
+@pytest.mark.parametrize("activations, group", [("dynamic", 64), ("dynamic", 32), ("static", 64)])
+def test_experts_in_w8a8(activations, group):
+    subject, rng = subject_for("bfloat16"), np.random.default_rng(0)
+    moe = Moe(rng, subject, "fp8", top_k=2)
+    moe.activation, moe.x, moe.seen = "silu", *normal(rng, 2, 20, moe.hidden)
+
+    def matrix(outputs, inputs):
+        plain = fp8_matrix(rng, outputs, inputs, inputs if group == 64 else group)
+        return replace(plain, activations=activations, input_scale=2**-5)
+
+    shapes = {"gate": (64, moe.hidden), "up": (64, moe.hidden), "down": (moe.hidden, 64)}
+    moe.experts = [
+        HostExpert(**{name: matrix(*shape) for name, shape in shapes.items()}) for _ in moe.experts
+    ]
+    actual, expected = map(moe.run, subject.beside_reference(moe.build))
+    # Unquantised activations would be off by 0.04 of the size on average.
+    assert np.abs(actual - expected).mean() < 0.02 * np.abs(expected).mean()
+
+    moe.experts[1] = replace(moe.experts[1], down=normal(rng, moe.hidden, 64))
+    with pytest.raises(StartupError, match="quantised in different ways"):
+        subject.rig(moe.build)
+
+
+@pytest.mark.parametrize("group", [None, 32])
+def test_the_merge_quantises_as_a_kernel_of_its_own_would(group):
+    rng = np.random.default_rng(0)
+    scene = Scene(rng, "bfloat16", head_size=32, kv_heads=1, sharing=3, window=None)
+    matrix = replace(fp8_matrix(rng, 48, 96, group or 96), activations="dynamic")
+
+    def build(backend):
+        layer, weight = scene.layer(backend), backend.load_linear([matrix])
+
+        def forward(ops, rig):
+            queries = ops.rope_store(rig.feed(ops, "qkv", scene.width), layer)
+            rig.tap(ops, "y", ops.linear(ops.attention(queries, layer), weight))
+
+        return forward
+
+    subjects = (subject_for("bfloat16", choices={"fused_merge": on}) for on in (True, False))
+    fused, apart = (subject.rig(build, **scene.cache) for subject in subjects)
+    long, short = Sequence(scene, 160), Sequence(scene, 9)
+    for sizes in (
+        (140, 1),
+        (1, 2),
+        (2, 1),
+    ):  # the long one's keys are split, and the short one's not
+        step = scene.step(long.chunk(sizes[0]), short.chunk(sizes[1]))
+        qkv = scene.qkv(sum(sizes))
+        assert np.array_equal(fused.run(step, qkv=qkv)["y"], apart.run(step, qkv=qkv)["y"])
+    for rig in (fused, apart):
+        steps = rig.backend.steps
+        calls = steps.record(steps.shapes.fit([1], 0, (16,) * scene.groups)).calls
+        assert ("convert_rows" in map(_name, calls[1:-1])) == (rig is apart)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_sampling_over_many_slices(monkeypatch, seed):
+    monkeypatch.setattr(sampling, "_WIDEST_SLICE", 128)
+    rng, vocab_size = np.random.default_rng(seed), 600
+    logits = normal(rng, 16, vocab_size, scale=(3, 0.3)[seed % 2])
+    requests = [
+        LogitsRequest(row, random_sampling(rng, vocab_size), logprobs=row % 6) for row in range(16)
+    ]
+    rigs = subject_for("bfloat16").beside_reference(sampler(vocab_size))
+    actual, expected = (
+        [(t.token_id, t.rank, [i for i, _ in t.top]) for t in answer(rig, logits, requests)]
+        for rig in rigs
+    )
+    assert actual == expected
 
 
 def test_offsets_into_the_pool_have_64_bits(monkeypatch):

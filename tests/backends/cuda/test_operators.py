@@ -13,7 +13,7 @@ class TestOperators(OperatorCases):
 
 
 @pytest.mark.slow
-class TestMoreShapesOnAWideCardWithoutFp8(OperatorCases):
+class TestMoreShapesOnAWideGpuWithoutFp8(OperatorCases):
     @pytest.fixture
     def subject(self):
         return subject_for("float16", seeds=2, capability=80, multiprocessors=8)

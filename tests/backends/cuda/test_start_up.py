@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from ringserve import backends
-from ringserve.backends.cuda import self_check
+from ringserve.backends.cuda import self_check, startup
 from ringserve.backends.cuda.backend import CudaBackend
+from ringserve.backends.cuda.choices import KernelChoices
 from ringserve.backends.cuda.fallback import FallbackBackend
 from ringserve.backends.cuda.kernels.launch import Launch
-from ringserve.backends.cuda.self_check import CHECKS, GRAPHS, SCALED_MM, find_failures
-from ringserve.backends.cuda.startup import checked_backend
+from ringserve.backends.cuda.self_check import CHECKS, Check, find_failure
+from ringserve.backends.cuda.startup import DISABLE_VARIABLE, FAST_PATHS, checked_backend
+from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
 from ringserve.backends.device import DeviceBackend
 from ringserve.backends.torch import TorchBackend
 from ringserve.backends.torch.operators import TorchOperators
@@ -20,12 +22,36 @@ from ringserve.errors import StartupError
 from tests.backends.cuda.subjects import interpreter_only, open_device
 from tests.backends.cuda.tiny import LAYOUT, OPTIONS, Tiny, assert_same
 
-BF16 = replace(OPTIONS, dtype="bfloat16", layout=replace(LAYOUT, dtype="bfloat16"))
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+def layout(dtype, *head_sizes, block_size=16):
+    groups = tuple(replace(LAYOUT.groups[0], head_size=size) for size in head_sizes)
+    return replace(LAYOUT, groups=groups, dtype=dtype, block_size=block_size)
+
+
+BF16 = replace(OPTIONS, dtype="bfloat16", layout=layout("bfloat16", 64), max_tokens=128)
+
+
+@pytest.fixture(autouse=True)
+def seconds(monkeypatch):
+    """What the timings will find. The fast paths win unless a test says otherwise."""
+    times = {"Triton": 2.0, "other": 1.0}
+
+    def timed(options, device, choices, load):
+        other = choices.flash_prefill if load.tokens > 1 else choices.cuda_decode
+        return times["other" if other else "Triton"]
+
+    monkeypatch.setattr(startup, "attention_seconds", timed)
+    return times
+
+
 def only(monkeypatch, *names):
-    monkeypatch.setattr(self_check, "CHECKS", {name: CHECKS[name] for name in names})
+    """Check these fast paths, or graphs, and nothing else."""
+    monkeypatch.setattr(self_check, "CHECKS", {})
+    monkeypatch.setenv(DISABLE_VARIABLE, ",".join(set(FAST_PATHS) - set(names)))
+    if "graphs" not in names:
+        monkeypatch.setattr(startup, "GRAPHS", Check(lambda harness: []))
 
 
 def disable(monkeypatch, name):
@@ -42,26 +68,45 @@ def disable(monkeypatch, name):
     monkeypatch.setattr(Launch, "__call__", run_others)
 
 
+def test_the_kernels_that_every_step_needs_pass():
+    options = replace(BF16, layout=layout("bfloat16", 32))
+    assert find_failure(options, open_device(), KernelChoices()) is None
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        BF16,
-        slow(replace(BF16, layout=replace(LAYOUT, dtype="fp8", block_size=128), rotary_size=16)),
-        slow(replace(OPTIONS, quantization="int8", layout=replace(LAYOUT, dtype="int8"))),
-        slow(replace(OPTIONS, dtype="float32", layout=replace(LAYOUT, head_size=256))),
+        slow(BF16),
+        slow(replace(BF16, layout=layout("fp8", 128, block_size=128), rotary_sizes=(16,))),
+        slow(replace(OPTIONS, quantization="int8", layout=layout("int8", 32, 512))),
+        slow(replace(OPTIONS, dtype="float32", layout=layout("float32", 256))),
     ],
 )
 def test_sound_kernels_pass(options, caplog):
     backend = checked_backend(options, open_device())
-    assert isinstance(backend, CudaBackend) and "CUDA graphs" in backend.description
     assert not caplog.records
+    assert isinstance(backend, CudaBackend) and "CUDA graphs" in backend.description
+    fast = options.dtype == "bfloat16"
+    assert ("CUDA C++ decode" in backend.description) == fast
+    assert ("Triton prefill" in backend.description) != fast
+
+
+SEVERAL = {
+    "the experts' kernels": ["select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"],
+    "the sampling kernels": ["adjust_logits", "filter_logits", "sample_rows"],
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in (SCALED_MM, GRAPHS)])
-def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name):
-    disable(monkeypatch, name)
-    assert next(find_failures(BF16, open_device(), scaled_mm=True)).name == name
+@pytest.mark.parametrize(
+    "name, kernel", [(name, kernel) for name in CHECKS for kernel in SEVERAL.get(name, [name])]
+)
+def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name, kernel):
+    disable(monkeypatch, kernel)
+    failure = find_failure(
+        replace(BF16, layout=layout("bfloat16", 32)), open_device(), KernelChoices()
+    )
+    assert failure.startswith(f"{name} differs")
 
 
 def test_the_torch_backend_serves_in_place_of_a_wrong_kernel(monkeypatch, caplog):
@@ -93,21 +138,80 @@ def test_the_fallback_keeps_every_tensor_on_its_device(monkeypatch):
     assert seen == [device.torch_device]
 
 
-def test_the_triton_kernel_serves_in_place_of_a_failing_scaled_mm(monkeypatch, caplog):
-    def refuse(*_, **__):
-        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+def refuse(*_, **__):
+    raise RuntimeError("NOT_SUPPORTED")
 
-    if open_device().gpu.capability < 90:
-        pytest.skip("torch._scaled_mm is not used on this GPU")
-    only(monkeypatch, SCALED_MM)
+
+@pytest.mark.parametrize("name", ["scaled_mm", "cuda_decode", "flash_prefill", "dependent_launch"])
+def test_triton_serves_in_place_of_a_fast_path_that_fails(monkeypatch, caplog, name):
+    device = open_device()
+    if name not in startup.wanted_fast_paths(BF16, device):
+        pytest.skip("it is not used on this GPU")
+    only(monkeypatch, name)
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
-    backend = checked_backend(replace(BF16, max_tokens=256, enforce_eager=True), open_device())
-    assert "torch._scaled_mm raised RuntimeError (CUBLAS_STATUS_NOT_SUPPORTED)" in caplog.text
-    assert CHECKS[SCALED_MM](self_check.Harness(backend, BF16.layout, 32))[0].any()
+    monkeypatch.setattr(Launch, "make_dependent", refuse)
+    device.launch_cuda = device.flash_attention = refuse
+    backend = checked_backend(replace(BF16, enforce_eager=True), device)
+    assert f"{FAST_PATHS[name].description} raised RuntimeError (NOT_SUPPORTED)" in caplog.text
+    assert isinstance(backend, CudaBackend) and not getattr(backend.choices, name)
+    assert "Triton decode attention, Triton prefill" in backend.description
+
+
+def test_a_failure_that_ends_the_context_names_the_way_round_it(monkeypatch):
+    only(monkeypatch, "cuda_decode")
+    device = open_device()
+    device.launch_cuda = device.memory = refuse
+    with pytest.raises(StartupError, match=f"decode attention.*{DISABLE_VARIABLE}=cuda_decode"):
+        checked_backend(BF16, device)
+    monkeypatch.setenv(DISABLE_VARIABLE, "cuda")
+    with pytest.raises(StartupError, match="'cuda'; choose from"):
+        checked_backend(BF16, device)
+
+
+@pytest.mark.parametrize(
+    "flag, other_seconds, head_size, decode",
+    [
+        ("auto", 1, 64, "CUDA C++"),
+        ("auto", 3, 64, "Triton"),
+        ("cuda", 3, 64, "CUDA C++"),
+        ("triton", 1, 64, "Triton"),
+        ("cuda", 1, 96, "Triton"),
+    ],
+)
+def test_the_faster_kernel_serves_unless_the_flag_chooses(
+    monkeypatch, caplog, seconds, flag, other_seconds, head_size, decode
+):
+    only(monkeypatch, "cuda_decode", "flash_prefill")
+    monkeypatch.setattr(startup, "run_check", lambda *_: None)
+    seconds["other"], device = other_seconds, open_device()
+    options = replace(BF16, attention_backend=flag, layout=layout("bfloat16", head_size))
+    prefill = device.flash_name if other_seconds < 2 else "Triton"
+    description = checked_backend(options, device).description
+    assert f"{decode} decode attention, {prefill} prefill" in description
+    assert ("heads of 64 or 128" in caplog.text) == (head_size == 96)
+
+
+@pytest.mark.parametrize("tokens, kernel", [(1, "paged_attention"), (128, "gather_keys")])
+def test_a_timing_runs_the_kernel_that_was_chosen(monkeypatch, tokens, kernel):
+    names = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch: names.append(launch.kernel.fn.__name__))
+    load = AttentionLoad(sequences=2, tokens=tokens, window=40, layers=2, passes=1)
+    choices = KernelChoices(flash_prefill=True)
+    assert attention_seconds(replace(BF16, enforce_eager=True), open_device(), choices, load) > 0
+    assert names.count(kernel) == 13 * 2 * (4 if tokens > 1 else 1)  # steps, layers, segments
+
+
+def test_vllms_attention_backends_are_taken_for_ours(caplog):
+    assert backends.resolve_attention_backend("CUDA") == "cuda" and not caplog.text
+    assert backends.resolve_attention_backend("TRITON_ATTN") == "triton"
+    assert backends.resolve_attention_backend("FLASHINFER") == "auto"
+    assert "FLASHINFER is one of vLLM's kernels" in caplog.text
+    with pytest.raises(StartupError, match="use auto, triton or cuda"):
+        backends.resolve_attention_backend("tirton")
 
 
 def test_steps_run_eagerly_if_a_graph_replays_wrongly(monkeypatch, caplog):
-    only(monkeypatch, GRAPHS)
+    only(monkeypatch, "graphs")
     device = open_device()
     device.graph_pool = lambda: lambda calls: calls[0]
     backend = checked_backend(BF16, device)

@@ -5,7 +5,7 @@ from array import array
 
 import numpy as np
 
-from benchmarks.gpu import LLAMA, model_of
+from benchmarks.gpu.models import LLAMA, model_of
 from ringserve.backends.protocol import BackendOptions
 from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable

@@ -1,18 +1,34 @@
 """The cuda backend's weights, cache and steps."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from ringserve.backends.cuda import logits_requests
 from ringserve.backends.cuda.cache import PagedKvCache
+from ringserve.backends.cuda.choices import KernelChoices
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.memory import explaining_out_of_memory, pool_bytes
-from ringserve.backends.cuda.operators import StepResources
+from ringserve.backends.cuda.resources import StepResources, VocabularyShard
 from ringserve.backends.cuda.step_runner import StepRunner
-from ringserve.backends.cuda.weights import DeviceMatrix, load_matrix, load_vector
+from ringserve.backends.cuda.weights import (
+    DeviceExperts,
+    DeviceMatrix,
+    load_experts,
+    load_matrix,
+    load_vector,
+)
 from ringserve.backends.cuda.workspace import Workspace
-from ringserve.backends.protocol import BackendOptions, Batch, HostArray, HostMatrix, Operators
+from ringserve.backends.protocol import (
+    BackendOptions,
+    Batch,
+    HostArray,
+    HostExpert,
+    HostMatrix,
+    Link,
+    Operators,
+)
 from ringserve.config import CacheLayout
 from ringserve.step import StepResult
 
@@ -21,6 +37,8 @@ _TABLE_WORDS_PER_SEQUENCE = 1 << 15  # block tables and segments
 _MASS_WORDS_PER_SEQUENCE = 1 << 13
 _ROPE_ROWS_PER_TOKEN = 4
 
+_Weight = TypeVar("_Weight", torch.Tensor, DeviceMatrix, DeviceExperts)
+
 
 class CudaBackend:
     """Implements `ringserve.backends.protocol.Backend` and `backends.device.DeviceBackend`."""
@@ -28,34 +46,43 @@ class CudaBackend:
     cache: PagedKvCache
     steps: StepRunner
 
-    def __init__(self, options: BackendOptions, device: Device, *, scaled_mm: bool) -> None:
+    def __init__(self, options: BackendOptions, device: Device, choices: KernelChoices) -> None:
         self._options = options
         self._device = device
-        self._scaled_mm = scaled_mm
+        self.choices = choices
+        self._dtype: torch.dtype = getattr(torch, options.dtype)
+        self._int8 = options.quantization == "int8"
+        self._shard: VocabularyShard | None = None
         self._workspace = Workspace(device, options.max_logits_requests)
         self._profiled = False
         self.device = str(device.torch_device)
         launching = "eager" if options.enforce_eager else "CUDA graphs"
-        self.description = f"cuda ({device.gpu.name}, {launching})"
+        decode = "CUDA C++" if choices.cuda_decode else "Triton"
+        prefill = device.flash_name if choices.flash_prefill else "Triton"
+        self.description = (
+            f"cuda ({device.gpu.name}, {launching}, {decode} decode attention, {prefill} prefill)"
+        )
         self.weight_bytes = 0
 
     def load_vector(self, values: HostArray) -> torch.Tensor:
-        vector = load_vector(self._device, values, torch.float32)
-        self.weight_bytes += vector.nbytes
-        return vector
+        return self._load(lambda: load_vector(self._device, values, torch.float32))
 
     def load_linear(
         self, parts: Sequence[HostMatrix], bias: HostArray | None = None
     ) -> DeviceMatrix:
-        dtype, int8 = getattr(torch, self._options.dtype), self._options.quantization == "int8"
-        remedy = "Raise --tensor-parallel-size, use --quantization fp8, or free the GPU"
-        with explaining_out_of_memory("the weights", remedy):
-            matrix = load_matrix(self._device, parts, bias, dtype, int8)
-        self.weight_bytes += matrix.nbytes
-        return matrix
+        return self._load(lambda: load_matrix(self._device, parts, bias, self._dtype, self._int8))
 
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> DeviceMatrix:
         return self.load_linear([gate, up])
+
+    def load_router(self, weight: HostArray, bias: HostArray | None = None) -> DeviceMatrix:
+        return self._load(lambda: load_matrix(self._device, [weight], bias, torch.float32, False))
+
+    def load_experts(self, count: int, read: Callable[[int], HostExpert]) -> DeviceExperts:
+        return self._load(lambda: load_experts(self._device, count, read, self._dtype, self._int8))
+
+    def share_sampled_tokens(self, broadcast: Link, vocabulary: range) -> None:
+        self._shard = VocabularyShard(vocabulary, broadcast)
 
     def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
         self._device.activate()
@@ -94,9 +121,9 @@ class CudaBackend:
         self._device.activate()
         self.cache.zero_blocks(blocks)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
         self._device.activate()
-        self.cache.copy_slots(sources, targets)
+        self.cache.copy_slots(sources, targets, group)
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         self._device.activate()
@@ -105,22 +132,31 @@ class CudaBackend:
     def wipe_scratch(self) -> None:
         """This waits, so that when it returns the edits queued before it have run as well."""
         self._device.activate()
-        self._workspace.wipe(keep_results=self.steps.in_flight > 0)  # the next step may carry them
+        # The next step's placeholders may still need the tokens that a step in flight samples.
+        self._workspace.wipe(keep_results=self.steps.in_flight > 0)
         self._device.record_event()()
+
+    def _load(self, load: Callable[[], _Weight]) -> _Weight:
+        remedy = "Raise --tensor-parallel-size, use --quantization fp8, or free the GPU"
+        with explaining_out_of_memory("the weights", remedy):
+            weight = load()
+        self.weight_bytes += weight.nbytes
+        return weight
 
     def _new_steps(self, forward: Callable[[Operators], None]) -> StepRunner:
         resources = StepResources(
             options=self._options,
-            gpu=self._device.gpu,
+            device=self._device,
             cache=self.cache,
             workspace=self._workspace,
-            scaled_mm=self._scaled_mm,
+            choices=self.choices,
+            shard=self._shard,
         )
-        return StepRunner(self._device, resources, forward)
+        return StepRunner(resources, forward)
 
     def _rotary_sizes(self) -> tuple[int, ...]:
-        layout = self.cache.layout
-        return (self._options.rotary_size or layout.head_size,) * len(layout.group_windows)
+        head_sizes = tuple(spec.head_size for spec in self.cache.layout.groups)
+        return self._options.rotary_sizes or head_sizes
 
     def _reserve_for_peak_load(self) -> None:
         options, rotary = self._options, self._rotary_sizes()
@@ -135,6 +171,7 @@ class CudaBackend:
         """Compile every kernel and capture every graph now, so that no request waits for it."""
         for shape in self.steps.shapes.for_warming_up(self._rotary_sizes()):
             self.steps.warm_up(shape)
-        self.cache.copy_slots([0], [0])
+        for group in range(len(self.cache.layout.groups)):
+            self.cache.copy_slots([0], [0], group)
         self.cache.zero_blocks([0])
         self._device.record_event()()

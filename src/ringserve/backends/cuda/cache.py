@@ -1,6 +1,13 @@
-"""The pool of KV blocks on the device; `kernels.pool` gives its shape."""
+"""The pool of KV blocks on the device.
+
+Its bytes are [plane, block, bytes of the plane]. A plane holds one layer of every block, which
+keeps a layer's reads within few pages. Where layer groups differ in shape, a plane holds several
+layers. A layer's part of a block is [key or value, KV head, slot, head size], so one head's keys in
+a block are contiguous. In int8, a float32 scale for each of those vectors follows.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +16,8 @@ from torch import Tensor
 
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.kernels import pool
-from ringserve.config import CacheLayout
+from ringserve.backends.protocol import AttentionLayer
+from ringserve.config import CacheLayout, KvCacheSpec
 
 
 class PagedKvCache:
@@ -17,35 +25,46 @@ class PagedKvCache:
         self.layout = layout
         self.num_blocks = num_blocks
         self._device = device
-        shape = (layout.layers_per_group, num_blocks, 2, layout.num_kv_heads, layout.block_size)
-        dtype = torch.uint8 if layout.dtype == "fp8" else getattr(torch, layout.dtype)
-        self._values = device.zeros((*shape, layout.head_size), dtype)
-        self._scales = device.zeros((*shape, 1), torch.float32) if dtype == torch.int8 else None
-        self._tensors = [self._values] if self._scales is None else [self._values, self._scales]
+        planes = _count_planes(layout)
+        self._bytes = device.zeros((planes, num_blocks, layout.block_bytes // planes), torch.uint8)
+        self._views = [self._view(spec) if spec.num_layers else [] for spec in layout.groups]
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor | None]:
-        """One layer's keys and values, and their scales if they are int8."""
-        return self._values[index], None if self._scales is None else self._scales[index]
+    def layer(self, layer: AttentionLayer) -> tuple[Tensor, Tensor | None]:
+        """[block, key or value, KV head, slot, head size], and its scales if it is int8."""
+        views = self._views[layer.group]
+        values, *scales = (view[divmod(layer.index, view.shape[1])] for view in views)
+        if self.layout.dtype == "fp8":
+            values = values.view(self._device.gpu.fp8)
+        return values, scales[0] if scales else None
 
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         if len(blocks):
             ids = self._send(np.asarray(blocks), self.num_blocks)
-            self._device.enqueue(pool.zero(tensor, ids) for tensor in self._tensors)
+            self._device.enqueue([pool.zero(self._bytes.view(torch.int32), ids)])
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int) -> None:
         if len(sources):
             slots = np.stack([sources, targets], axis=1)
             pairs = self._send(slots, self.num_blocks * self.layout.block_size)
-            self._device.enqueue(pool.copy(tensor, pairs) for tensor in self._tensors)
+            layers = self.layout.groups[group].num_layers
+            self._device.enqueue(pool.copy(view, layers, pairs) for view in self._views[group])
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
-        """In the torch backend's order, so that the two can be compared."""
         self._device.record_event()()
-        return b"".join(
-            tensor[:, block].cpu().permute(0, 3, 1, 2, 4).flatten().view(torch.uint8).numpy().data
-            for block in blocks
-            for tensor in self._tensors
-        )
+        return b"".join(self._bytes[:, block].cpu().numpy().tobytes() for block in blocks)
+
+    def _view(self, spec: KvCacheSpec) -> list[Tensor]:
+        """Values and any scales, as [plane, layer of it, block, 2, KV head, slot, head size]."""
+        layout, size = self.layout, _layer_bytes(self.layout, spec)
+        count = self._bytes.shape[2] // size
+        layers = torch.unflatten(self._bytes[..., : count * size], 2, (count, size)).transpose(1, 2)
+        vectors = 2, spec.num_kv_heads, layout.block_size
+        if layout.dtype == "int8":
+            edge = size // (spec.head_size + 4) * spec.head_size
+            parts = [layers[..., :edge].view(torch.int8), layers[..., edge:].view(torch.float32)]
+        else:
+            parts = [layers if layout.dtype == "fp8" else layers.view(getattr(torch, layout.dtype))]
+        return [torch.unflatten(part, 3, (*vectors, -1)) for part in parts]
 
     def _send(self, indices: np.ndarray, limit: int) -> Tensor:
         """Queue a copy to the device. torch keeps pinned memory until its copies have run."""
@@ -57,7 +76,23 @@ class PagedKvCache:
         return sent
 
 
+def _layer_bytes(layout: CacheLayout, spec: KvCacheSpec) -> int:
+    return layout.block_size * replace(spec, num_layers=1).token_bytes(layout.dtype)
+
+
+def _count_planes(layout: CacheLayout) -> int:
+    """The most equal parts of a block such that no layer of any group lies across two."""
+
+    def fits(planes: int) -> bool:
+        size = layout.block_bytes // planes
+        return layout.block_bytes % (16 * planes) == 0 and all(
+            size // _layer_bytes(layout, spec) * planes >= spec.num_layers for spec in layout.groups
+        )
+
+    return max(filter(fits, range(1, max(spec.num_layers for spec in layout.groups) + 1)))
+
+
 def check_range(indices: np.ndarray, limit: int, what: str) -> None:
-    """A kernel that strays ends the CUDA context, and every request with it."""
+    """An out-of-bounds access on the GPU would end the CUDA context, and every request with it."""
     if indices.size and not 0 <= indices.min() <= indices.max() < limit:
         raise ValueError(f"{what} is out of range")

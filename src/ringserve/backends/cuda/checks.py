@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.protocol import (
     AttentionLayer,
     Backend,
     Batch,
-    Fp8Matrix,
     GroupBatch,
     HostArray,
+    HostExpert,
     Operators,
+    QuantizedMatrix,
+    Router,
 )
 from ringserve.backends.torch.formats import encode_fp8
 from ringserve.config import CacheLayout
@@ -39,6 +42,8 @@ class Harness:
         self.backend = backend
         self.layout = layout
         self.result = StepResult()
+        self.head_size, self.kv_heads = layout.groups[0].head_size, layout.groups[0].num_kv_heads
+        self.qkv_width = (_LAYER.num_heads + 2 * self.kv_heads) * self.head_size
         self._rotary = rotary
         self._random = np.random.default_rng(0)
         self._blocks = array("i", reversed(range(_SLOTS // layout.block_size)))
@@ -77,11 +82,16 @@ class Harness:
         layout, count = self.layout, len(self._blocks)
         data = bytearray(self.backend.read_blocks(range(count)))
         pool = torch.frombuffer(data, dtype=torch.uint8).view(count, -1)
-        if layout.dtype != "int8":
+        if layout.dtype == "int8":
+            edge = pool.shape[1] // (self.head_size + 4) * self.head_size
+            parts = [pool[:, :edge].view(torch.int8), pool[:, edge:].view(torch.float32)]
+        else:
             name = "float8_e4m3fn" if layout.dtype == "fp8" else layout.dtype
-            return [pool.view(getattr(torch, name)).float()]
-        codes = pool.shape[1] // (layout.head_size + 4) * layout.head_size
-        return [pool[:, :codes].view(torch.int8).float(), pool[:, codes:].view(torch.float32)]
+            parts = [pool.view(getattr(torch, name))]
+        if isinstance(self.backend, CudaBackend):  # its blocks have the heads before the slots
+            shape = count, 2 * self.kv_heads, layout.block_size, -1
+            parts = [part.reshape(shape).transpose(1, 2) for part in parts]
+        return [part.float().flatten() for part in parts]
 
     def _group(self, tokens: int, past: int, probe: bool) -> GroupBatch:
         """One chunk. It meets its first four tokens as sinks once they are out of the window."""
@@ -121,6 +131,11 @@ def add_norm(harness: Harness) -> list[Tensor]:
     return [harness.step(9)]
 
 
+def add(harness: Harness) -> list[Tensor]:
+    harness.prepare(_WIDTH, lambda ops, x: ops.add(x, x, 0.75))
+    return [harness.step(9)]
+
+
 def plain_matmul(harness: Harness) -> list[Tensor]:
     weight = harness.backend.load_linear([harness.normal(80, _WIDTH)], harness.normal(80))
     harness.prepare(_WIDTH, lambda ops, x: ops.linear(x, weight))
@@ -133,11 +148,15 @@ def output_head(harness: Harness) -> list[Tensor]:
     return [harness.step(3, logits_requests=[LogitsRequest(0), LogitsRequest(2)])]
 
 
+def _load_fp8(harness: Harness, inputs: int, group: int) -> Any:
+    codes = encode_fp8(torch.from_numpy(harness.normal(80, inputs)), 1.0).numpy()
+    scales = np.abs(harness.normal(80, inputs // group), dtype=np.float32)
+    matrix = QuantizedMatrix(codes=codes, scales=scales, group=group, activations="dynamic")
+    return harness.backend.load_linear([matrix], harness.normal(80))
+
+
 def fp8_matmul(harness: Harness, group: int) -> list[Tensor]:
-    codes = encode_fp8(torch.from_numpy(harness.normal(80, _WIDTH)), 1.0)
-    scales = np.abs(harness.normal(80, _WIDTH // group), dtype=np.float32)
-    matrix = Fp8Matrix(codes=codes.numpy(), scales=scales, group=group, activations="dynamic")
-    weight = harness.backend.load_linear([matrix], harness.normal(80))
+    weight = _load_fp8(harness, _WIDTH, group)
     norm = harness.backend.load_vector(harness.normal(_WIDTH))
     harness.prepare(_WIDTH, lambda ops, x: ops.linear(ops.add_norm(x, None, norm, 1e-5)[0], weight))
     return [harness.step(tokens) for tokens in (1, 40, 100)]  # each has a tile of its own
@@ -153,13 +172,31 @@ def gate(harness: Harness) -> list[Tensor]:
     return [silu, harness.step(3)]
 
 
+def experts(harness: Harness) -> list[Tensor]:
+    backend, count = harness.backend, 4
+
+    def read(_: int) -> HostExpert:
+        gate, up, down = (harness.normal(64, 64) / 8 for _ in range(3))
+        return HostExpert(gate=gate, up=up, down=down)
+
+    router = Router(
+        weight=backend.load_router(harness.normal(count, 64) / 8),
+        top_k=2,
+        scoring="softmax",
+        renormalize=True,
+        expert_scales=backend.load_vector(np.ones(count, np.float32)),
+    )
+    weight = backend.load_experts(count, read)
+    harness.prepare(64, lambda ops, x: ops.experts(x, ops.route(x, router), weight, "silu"))
+    return [harness.step(3), harness.step(40)]  # each has a tile of its own
+
+
 def _prepare_layer(harness: Harness, layer: AttentionLayer = _LAYER, attend: bool = False) -> None:
     def operation(ops: Operators, qkv: Any) -> Any:
         queries = ops.rope_store(qkv, layer)
         return ops.attention(queries, layer) if attend else queries
 
-    heads = layer.num_heads + 2 * harness.layout.num_kv_heads
-    harness.prepare(heads * harness.layout.head_size, operation)
+    harness.prepare(harness.qkv_width, operation)
 
 
 def store(harness: Harness) -> list[Tensor]:
@@ -169,7 +206,7 @@ def store(harness: Harness) -> list[Tensor]:
 
 
 def norm_queries(harness: Harness) -> list[Tensor]:
-    weight = harness.backend.load_vector(harness.normal(harness.layout.head_size))
+    weight = harness.backend.load_vector(harness.normal(harness.head_size))
     _prepare_layer(harness, replace(_LAYER, query_norm=weight, norm_eps=1e-5))
     return [harness.step(3)]
 
@@ -188,7 +225,7 @@ def zero_blocks(harness: Harness) -> list[Tensor]:
 
 def prefill(harness: Harness) -> list[Tensor]:
     _prepare_layer(harness, attend=True)
-    return [harness.step(130), harness.step(60, past=130)]
+    return [harness.step(60), harness.step(130, past=60)]
 
 
 def decode(harness: Harness, context: int, probe: bool = False) -> list[Tensor]:
@@ -196,6 +233,12 @@ def decode(harness: Harness, context: int, probe: bool = False) -> list[Tensor]:
     harness.step(context)
     _prepare_layer(harness, attend=True)
     return [harness.step(1, context, probe=probe), harness.step(7, context + 1, probe=probe)]
+
+
+def decode_at_many_lengths(harness: Harness) -> list[Tensor]:
+    """Steps of a size repeat, so that a graph is replayed too."""
+    results = decode(harness, 20) + decode(harness, 200)
+    return [*results, harness.step(1, 208), harness.step(7, 209)]
 
 
 def probe(harness: Harness) -> list[Tensor]:
@@ -231,9 +274,38 @@ def sample(harness: Harness) -> list[Tensor]:
 
 def replay(harness: Harness) -> list[Tensor]:
     """The first step is captured, and the others replay it on new inputs."""
-    width = (_LAYER.num_heads + 2 * harness.layout.num_kv_heads) * harness.layout.head_size
+    width = harness.qkv_width
     weight = harness.backend.load_linear([np.eye(width, dtype=np.float32)])
     harness.prepare(
         width, lambda ops, x: ops.attention(ops.rope_store(ops.linear(x, weight), _LAYER), _LAYER)
     )
     return [harness.step(2, past) for past in (0, 2, 4)]
+
+
+def attention_into_matmul(harness: Harness) -> list[Tensor]:
+    width = _LAYER.num_heads * harness.head_size
+    weight = _load_fp8(harness, width, width)
+    _prepare_layer(harness)
+    harness.step(200)
+    harness.prepare(
+        harness.qkv_width,
+        lambda ops, x: ops.linear(ops.attention(ops.rope_store(x, _LAYER), _LAYER), weight),
+    )
+    return [harness.step(3, past) for past in (200, 203)]
+
+
+def whole_layer(harness: Harness) -> list[Tensor]:
+    """A chain of kernels, each of which reads what the one before it has just written."""
+    backend, width, inner = harness.backend, harness.qkv_width, _LAYER.num_heads * harness.head_size
+    norms = [backend.load_vector(np.ones(size, np.float32)) for size in (width, inner)]
+    _prepare_layer(harness)
+    harness.step(200)
+
+    def layer(ops: Operators, x: Any) -> Any:
+        qkv, _ = ops.add_norm(x, None, norms[0], 1e-5)
+        y = ops.attention(ops.rope_store(qkv, _LAYER), _LAYER)
+        y, total = ops.add_norm(y, None, norms[1], 1e-5)
+        return ops.add(ops.gate(y, y, "silu"), total)
+
+    harness.prepare(width, layer)
+    return [harness.step(2, past) for past in (200, 202, 204)]

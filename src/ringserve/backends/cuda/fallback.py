@@ -6,7 +6,15 @@ import torch
 
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.memory import pool_bytes
-from ringserve.backends.protocol import BackendOptions, Batch, HostArray, HostMatrix, Operators
+from ringserve.backends.protocol import (
+    BackendOptions,
+    Batch,
+    HostArray,
+    HostExpert,
+    HostMatrix,
+    Operators,
+    Weight,
+)
 from ringserve.backends.torch import TorchBackend
 from ringserve.backends.torch.formats import Linear
 from ringserve.config import CacheLayout
@@ -19,13 +27,13 @@ _SHARE_FOR_STEPS = 0.15
 class FallbackBackend(TorchBackend):
     """Also implements `ringserve.backends.device.DeviceBackend`, one step at a time."""
 
-    def __init__(self, options: BackendOptions, device: Device, failed: str) -> None:
+    def __init__(self, options: BackendOptions, device: Device, failure: str) -> None:
         super().__init__(options)
         self._utilization = options.gpu_memory_utilization
         self._device = device
         self._sampled: list[int] = []
         self.device = str(device.torch_device)
-        self.description = f"torch ({device.gpu.name}; FALLBACK, since {failed} failed its check)"
+        self.description = f"torch ({device.gpu.name}; FALLBACK, since {failure})"
 
     def load_vector(self, values: HostArray) -> torch.Tensor:
         with self._device.torch_device:
@@ -34,6 +42,14 @@ class FallbackBackend(TorchBackend):
     def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Linear:
         with self._device.torch_device:
             return super().load_linear(parts, bias)
+
+    def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Weight:
+        with self._device.torch_device:
+            return super().load_router(weight, bias)
+
+    def load_experts(self, count: int, read: Callable[[int], HostExpert]) -> Weight:
+        with self._device.torch_device:
+            return super().load_experts(count, read)
 
     def measure_pool(self, layout: CacheLayout, forward: Callable[[Operators], None]) -> int:
         memory = self._device.memory()

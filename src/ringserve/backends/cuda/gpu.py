@@ -1,17 +1,21 @@
-"""The GPU. Everything that needs CUDA itself is here; the rest also runs in the interpreter."""
+"""The GPU. Only this file and nvrtc.py need CUDA; the rest also runs in the interpreter."""
 
+import contextlib
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ringserve.backends.cuda.nvrtc import CudaKernel, CudaLaunch, LoadedKernel, compile_cubin
 from ringserve.errors import StartupError
 
 Call = Callable[[], object]  # queues work on the device
 Capture = Callable[[Sequence[Call]], Call]  # turns calls into one that replays them
-_DRIVERS_SHARED_MEMORY = 1024  # of each program
+_RESERVED_SHARED_MEMORY = 1024  # bytes that the driver takes from each thread block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,7 @@ class DeviceProperties:
 
     @property
     def fp8(self) -> torch.dtype:
-        """The type through which kernels read FP8; older GPUs widen its bits by hand."""
+        """The type in which kernels see FP8. Before sm_89 they convert its bits themselves."""
         return torch.float8_e4m3fn if self.capability >= 89 else torch.uint8
 
 
@@ -40,6 +44,7 @@ class Device(Protocol):
 
     gpu: DeviceProperties
     torch_device: torch.device
+    flash_name: str  # of what `flash_attention` calls
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
@@ -59,6 +64,17 @@ class Device(Protocol):
 
     def memory(self) -> MemorySnapshot:
         """Wait for the queue, give unused memory back to the driver, and read what is left."""
+
+    def launch_cuda(self, launch: CudaLaunch) -> None:
+        """Launch a CUDA C++ kernel, which is compiled when it is first needed."""
+
+    def flash_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, left: int, right: int
+    ) -> tuple[Tensor, Tensor]:
+        """Attention within a `flash.Band`, and its log-sums [heads, tokens]. Both are contiguous.
+
+        The other tensors are [tokens or keys, heads or KV heads, head size].
+        """
 
 
 def has_gpu() -> bool:
@@ -86,7 +102,7 @@ class Gpu:
             name=properties.name,
             capability=10 * properties.major + properties.minor,
             multiprocessors=properties.multi_processor_count,
-            shared_memory=properties.shared_memory_per_multiprocessor - _DRIVERS_SHARED_MEMORY,
+            shared_memory=properties.shared_memory_per_multiprocessor - _RESERVED_SHARED_MEMORY,
         )
         if self.gpu.capability < 80:
             raise StartupError(
@@ -94,6 +110,13 @@ class Gpu:
                 "sm_80 (Ampere) or later. Use --backend cpu."
             )
         self._free_at_start, _ = torch.cuda.mem_get_info(index)
+        self._kernels: dict[CudaKernel, LoadedKernel] = {}
+        self.flash_name = "FlashAttention-2"
+        if self.gpu.capability == 90 and find_spec("flash_attn_interface"):
+            # torch raises a RuntimeError for a package that is not the one it expects.
+            with contextlib.suppress(ImportError, RuntimeError):
+                torch.nn.attention.activate_flash_attention_impl("FA3")
+                self.flash_name = "FlashAttention-3"
 
     def activate(self) -> None:
         torch.cuda.set_device(self.torch_device)
@@ -138,3 +161,22 @@ class Gpu:
         return MemorySnapshot(
             total=total, free=free, taken=self._free_at_start - free, transient=transient
         )
+
+    def launch_cuda(self, launch: CudaLaunch) -> None:
+        kernel = launch.kernel
+        if kernel not in self._kernels:
+            # torch has loaded both libraries, so their names are enough.
+            nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).split('.')[0]}")
+            cubin = compile_cubin(nvrtc, kernel, self.gpu.capability)
+            self._kernels[kernel] = LoadedKernel(ctypes.CDLL("libcuda.so.1"), kernel, cubin)
+        self._kernels[kernel].launch(launch, torch.cuda.current_stream().cuda_stream)
+
+    def flash_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, left: int, right: int
+    ) -> tuple[Tensor, Tensor]:
+        out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+            *(queries[None], keys[None], values[None], None, None, len(queries), len(keys)),
+            **{"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False, "scale": scale},
+            **{"window_size_left": left, "window_size_right": right},
+        )
+        return out[0].contiguous(), log_sums[0].contiguous()

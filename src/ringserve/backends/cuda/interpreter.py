@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ringserve.backends.cuda.gpu import Call, Capture, DeviceProperties, MemorySnapshot
+from ringserve.backends.cuda.nvrtc import CudaLaunch
 
 PROPERTIES = DeviceProperties(
     name="Triton's interpreter", capability=90, multiprocessors=2, shared_memory=227 << 10
@@ -24,6 +25,7 @@ class Interpreter:
     """
 
     torch_device = torch.device("cpu")
+    flash_name = "torch's CPU flash attention"
 
     def __init__(self, gpu: DeviceProperties = PROPERTIES, total_memory: int = 1 << 30) -> None:
         self.gpu = gpu
@@ -59,6 +61,21 @@ class Interpreter:
         taken = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         total = self._total_memory
         return MemorySnapshot(total=total, free=total - taken, taken=taken, transient=0)
+
+    def launch_cuda(self, launch: CudaLaunch) -> None:
+        raise RuntimeError("Triton's interpreter cannot run CUDA C++")
+
+    def flash_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, left: int, right: int
+    ) -> tuple[Tensor, Tensor]:
+        """torch's flash attention for the CPU has no sliding window, but takes a mask."""
+        ahead = torch.arange(len(keys)) - torch.arange(len(keys) - len(queries), len(keys))[:, None]
+        hidden = (left >= 0) & (ahead < -left) | (right >= 0) & (ahead > right)
+        mask = torch.where(hidden, -torch.inf, 0).to(queries.dtype)
+        out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *(x.transpose(0, 1)[None] for x in (queries, keys, values)), attn_mask=mask, scale=scale
+        )
+        return out[0].transpose(0, 1).contiguous(), log_sums[0].contiguous()
 
     def _run_until(self, count: int) -> None:
         with np.errstate(all="ignore"):  # kernels compute on padding, and with infinities

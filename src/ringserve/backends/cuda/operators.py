@@ -1,35 +1,31 @@
-"""The operators. They compute nothing: each notes the launches that steps of one shape need."""
+"""The operators. They compute nothing: each records the launches for steps of one shape."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ringserve.backends.cuda.attention import Attention
-from ringserve.backends.cuda.cache import PagedKvCache
-from ringserve.backends.cuda.gpu import Call, DeviceProperties
-from ringserve.backends.cuda.kernels import rope, rows
-from ringserve.backends.cuda.kernels.matmul import matmul
+from ringserve.backends.cuda.gpu import Call
+from ringserve.backends.cuda.kernels import experts, rope, rows, sampling
+from ringserve.backends.cuda.kernels.launch import Launch
+from ringserve.backends.cuda.kernels.matmul import expert_matmul, matmul, tile_tokens, tuning_case
 from ringserve.backends.cuda.kernels.records import REQUEST_SIZE, RESULT_SIZE
-from ringserve.backends.cuda.kernels.sampling import sample
-from ringserve.backends.cuda.shapes import BatchShape, Tiling, spare_splits
-from ringserve.backends.cuda.staging import Sections
-from ringserve.backends.cuda.weights import DeviceMatrix
-from ringserve.backends.cuda.workspace import Activations, Workspace
-from ringserve.backends.protocol import Activation, AttentionLayer, BackendOptions, Link
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepResources:
-    """What all of a backend's recordings share."""
-
-    options: BackendOptions
-    gpu: DeviceProperties
-    cache: PagedKvCache
-    workspace: Workspace
-    scaled_mm: bool  # whether torch._scaled_mm may be used
+from ringserve.backends.cuda.nvrtc import CudaLaunch
+from ringserve.backends.cuda.resources import StepResources
+from ringserve.backends.cuda.shapes import BatchShape
+from ringserve.backends.cuda.tiling import Tiling
+from ringserve.backends.cuda.weights import DeviceExperts, DeviceMatrix
+from ringserve.backends.cuda.workspace import Activations, Routing
+from ringserve.backends.protocol import (
+    Activation,
+    AttentionLayer,
+    ClampedSwiglu,
+    Link,
+    Operators,
+    Router,
+)
 
 
 class CudaOperators:
@@ -40,18 +36,29 @@ class CudaOperators:
 
     def __init__(self, resources: StepResources, shape: BatchShape) -> None:
         self.calls: list[Call] = []
-        self.sections = Sections(shape, spare_splits(resources.gpu, resources.cache.layout))
+        self.sections = resources.sections(shape)
         self.tilings: dict[int, Tiling] = {}  # by layer group, for those that this rank has
         self.table_size: int | None = None  # if it embeds
         self.vocab_size: int | None = None  # if it samples
         self._resources = resources
-        self._shape = shape
+        self.shape = shape
+        self._choices = resources.choices
+        self._shared_memory = resources.device.gpu.shared_memory
         self._workspace = resources.workspace
         self._dtype: torch.dtype = getattr(torch, resources.options.dtype)
 
+    def record(self, forward: Callable[[Operators], None]) -> "CudaOperators":
+        forward(self)
+        if self._choices.dependent_launch:
+            for call in self.calls:
+                if isinstance(call, Launch | CudaLaunch):
+                    call.make_dependent()
+        return self
+
     def embed(self, table: DeviceMatrix, scale: float) -> Activations:
-        self.table_size, width = table.values.shape
-        x = self._token_rows(width)
+        size, width = table.values.shape
+        self.table_size = min(size, self.table_size or size)
+        x, shard = self._token_rows(width), self._resources.shard
         self.calls.append(
             rows.gather(
                 table.values,
@@ -61,6 +68,7 @@ class CudaOperators:
                 scales=table.scales,
                 group=table.group,
                 sampled=self._workspace.outputs[:: int(RESULT_SIZE)],
+                vocabulary=shard.vocabulary if shard else None,
             )
         )
         return x
@@ -75,32 +83,73 @@ class CudaOperators:
         )
         return out, total
 
+    def add(self, x: Activations, y: Activations, scale: float = 1.0) -> Activations:
+        out = self._like(x, dtype=torch.float32)
+        self.calls.append(rows.add(x.tensor, y.tensor, scale, out.tensor))
+        return out
+
+    def gate(self, x: Activations, y: Activations, activation: Activation) -> Activations:
+        out = self._like(x, dtype=self._dtype)
+        self._produce(out, partial(rows.gate, x.tensor, y.tensor, activation, out.tensor))
+        return out
+
     def linear(self, x: Activations, weight: DeviceMatrix) -> Activations:
         # Logits in 16 bits would tie, and be off by up to 0.06.
         dtype = torch.float32 if x.for_logits else self._dtype
         out = self._like(x, len(weight.values), dtype)
-        if weight.input_codes is not None:
-            call = self._multiply_codes(self._encode(x, weight), weight, out.tensor)
-        else:
-            call = self._multiply(self._in_dtype(x), weight, out.tensor)
-        self.calls.append(call)
+        self.calls.append(self._matmul(*self._operand(x, weight), weight, out.tensor))
         return out
 
     def gated_linear(
         self, x: Activations, weight: DeviceMatrix, activation: Activation
     ) -> Activations:
-        both = self.linear(x, weight)
-        out = self._like(x, len(weight.values) // 2, self._dtype)
-        self._produce(out, partial(rows.gate, both.tensor, activation, out.tensor))
+        return self._gate_halves(self.linear(x, weight), activation)
+
+    def route(self, x: Activations, router: Router) -> Routing:
+        logits = self._like(x, len(router.weight.values), torch.float32)
+        wide = self._cast(x, torch.float32)
+        self.calls.append(self._matmul(wide, None, router.weight, logits.tensor))
+        ids = self._like(x, router.top_k, torch.int32)
+        weights = self._like(x, router.top_k, torch.float32)
+        num_tokens = self._workspace.inputs[self.sections.num_tokens]
+        self.calls.append(
+            experts.route(logits.tensor, router, num_tokens, ids.tensor, weights.tensor)
+        )
+        return Routing(ids, weights)
+
+    def experts(
+        self,
+        x: Activations,
+        routing: Routing,
+        weight: DeviceExperts,
+        activation: Activation | ClampedSwiglu,
+    ) -> Activations:
+        ids, workspace = routing.ids.tensor, self._workspace
+        pairs, max_pairs = ids.numel(), x.max_rows * ids.shape[1]
+        order = workspace.scratch("order", (max_pairs,), torch.int32)
+        offsets = workspace.scratch("offsets", (len(weight.down.values) + 1,), torch.int32)
+
+        def multiply(x: Activations, matrix: DeviceMatrix) -> Activations:
+            out = workspace.rows(pairs, max_pairs, matrix.values.shape[1], self._dtype)
+            operands = *self._operand(x, matrix), matrix, out.tensor
+            sizing = self._shared_memory, self._choices.tuning
+            self.calls.append(expert_matmul(*operands, *sizing, order=order, offsets=offsets))
+            return out
+
+        self.calls.append(experts.sort(ids, order, offsets))
+        outputs = multiply(self._gate_halves(multiply(x, weight.gate_up), activation), weight.down)
+        out = self._like(x, outputs.tensor.shape[1], self._dtype)
+        self.calls.append(experts.combine(outputs.tensor, ids, routing.weights.tensor, out.tensor))
         return out
 
     def rope_store(self, qkv: Activations, layer: AttentionLayer) -> Activations:
         cache, inputs = self._resources.cache, self._workspace.inputs
         self._tiling(layer)
-        records = inputs[self.sections.groups[layer.group].tokens]
-        rotary = self._shape.rotary[layer.group]
-        self.calls.append(rope.store(qkv.tensor, layer, cache, inputs, records, rotary))
-        width = layer.num_heads * cache.layout.head_size
+        if not layer.shares_kv:
+            records = inputs[self.sections.groups[layer.group].tokens]
+            rotary = self.shape.rotary[layer.group] * layer.uses_rope
+            self.calls.append(rope.store(qkv.tensor, layer, cache, inputs, records, rotary))
+        width = layer.num_heads * cache.layout.groups[layer.group].head_size
         if layer.query_norm is None:
             return Activations(qkv.tensor[:, :width], qkv.max_rows, part_of=qkv)
         queries = self._like(qkv, width)
@@ -108,10 +157,19 @@ class CudaOperators:
         return queries
 
     def attention(self, queries: Activations, layer: AttentionLayer) -> Activations:
-        gpu, cache, tiling = self._resources.gpu, self._resources.cache, self._tiling(layer)
-        attention = Attention(gpu, cache, self._workspace, self._shape, self.sections, tiling)
-        out = self._like(queries, dtype=self._dtype)
-        self.calls += attention.launches(queries, layer, out.tensor)
+        out, tiling = self._like(queries, dtype=self._dtype), self._tiling(layer)
+        attention = Attention(
+            self._resources, self.shape, self.sections, tiling, layer, queries, out.tensor
+        )
+        if self.shape.prefill:
+            self.calls += attention.prefill()
+        self.calls.append(attention.decode())
+        if self._choices.fused_merge and not self.shape.prefill:  # the merge then has every token
+            self._produce(out, attention.merge)
+        else:
+            self.calls.append(attention.merge(None))
+        if self.shape.probes and layer.group == 0:
+            self.calls.append(attention.probe())
         return out
 
     def exchange(self, link: Link, x: Activations | None, width: int | None = None) -> Activations:
@@ -125,7 +183,7 @@ class CudaOperators:
 
     def select_rows(self, x: Activations) -> Activations:
         most, width = self._resources.options.max_logits_requests, x.tensor.shape[1]
-        kept = self._workspace.rows(self._shape.logits_requests, most, width, x.tensor.dtype)
+        kept = self._workspace.rows(self.shape.logits_requests, most, width, x.tensor.dtype)
         kept.for_logits = True
         chosen = self._workspace.inputs[self.sections.logits_requests][:: int(REQUEST_SIZE)]
         self.calls.append(rows.gather(x.tensor, chosen, kept.tensor))
@@ -133,74 +191,87 @@ class CudaOperators:
 
     def sample(self, logits: Activations, soft_cap: float | None) -> None:
         self.vocab_size = logits.tensor.shape[1]
-        scratch = self._like(logits, dtype=torch.float32).tensor
+        adjusted, candidates = (self._like(logits) for _ in range(2))
+        stats = self._like(logits, sampling.stats_width(self.vocab_size), torch.float64)
+        buffers = adjusted.tensor, candidates.tensor, stats.tensor
         inputs, results = self._workspace.inputs, self._workspace.outputs
-        logits_requests = inputs[self.sections.logits_requests]
-        self.calls.append(
-            sample(logits.tensor, soft_cap, scratch, inputs, logits_requests, results)
-        )
+        requests = inputs[self.sections.logits_requests]
+        self.calls += sampling.sample(logits.tensor, soft_cap, *buffers, inputs, requests, results)
 
-    def _multiply(self, x: Tensor, weight: DeviceMatrix, out: Tensor) -> Call:
-        if weight.scales is not None or out.dtype != x.dtype:
-            return matmul(x, None, weight, out, self._resources.gpu.shared_memory)
-        if weight.bias is None:
-            return partial(torch.mm, x, weight.values.T, out=out)
-        return partial(torch.addmm, weight.bias, x, weight.values.T, out=out)
+    def _gate_halves(
+        self, both: Activations, activation: Activation | ClampedSwiglu
+    ) -> Activations:
+        gates, ups = both.tensor.chunk(2, dim=1)
+        out = self._like(both, gates.shape[1], self._dtype)
+        self._produce(out, partial(rows.gate, gates, ups, activation, out.tensor))
+        return out
 
-    def _multiply_codes(self, x: rows.Encoding, weight: DeviceMatrix, out: Tensor) -> Call:
-        codes, (outputs, inputs) = x.codes.view(weight.values.dtype), weight.values.shape
-        # torch._scaled_mm takes one scale for each row of either side, and sides of 16s.
-        if (
-            self._resources.scaled_mm
-            and codes.dtype == torch.float8_e4m3fn
-            and out.dtype == self._dtype
+    def _matmul(
+        self, x: Tensor, x_scales: Tensor | None, weight: DeviceMatrix, out: Tensor
+    ) -> Call:
+        if weight.scales is None and out.dtype == x.dtype:
+            if weight.bias is None:
+                return partial(torch.mm, x, weight.values.T, out=out)
+            return partial(torch.addmm, weight.bias, x, weight.values.T, out=out)
+        if x_scales is not None and self._uses_scaled_mm(x, weight, out):
+            assert weight.scales is not None
+            arguments = x, weight.values.T, x_scales, weight.scales, weight.bias
+            return partial(torch._scaled_mm, *arguments, out_dtype=out.dtype, out=out)
+        return matmul(x, x_scales, weight, out, self._shared_memory, self._choices.tuning)
+
+    def _uses_scaled_mm(self, x: Tensor, weight: DeviceMatrix, out: Tensor) -> bool:
+        """torch._scaled_mm takes one scale for each row of either side, and sides of 16s."""
+        outputs, inputs = weight.values.shape
+        if not (
+            self._choices.scaled_mm
+            and (x.dtype, out.dtype) == (torch.float8_e4m3fn, self._dtype)
             and weight.group == inputs
             and inputs % 16 == outputs % 16 == 0
         ):
-            assert weight.scales is not None
-            arguments = codes, weight.values.T, x.scales, weight.scales, weight.bias
-            return partial(torch._scaled_mm, *arguments, out_dtype=out.dtype, out=out)
-        return matmul(codes, x.scales, weight, out, self._resources.gpu.shared_memory)
+            return False
+        case = tuning_case("library", x, weight, tile_tokens(len(x)))
+        return bool(self._choices.tuning.choose(case, scaled_mm=(1, 0))["scaled_mm"])
 
-    def _encode(self, x: Activations, weight: DeviceMatrix) -> rows.Encoding:
-        """Quantise x for a matrix: inside the kernel that makes it, if that was the last one."""
-        assert weight.input_codes is not None and weight.scales is not None
+    def _operand(self, x: Activations, weight: DeviceMatrix) -> tuple[Tensor, Tensor | None]:
+        """x as a matmul with this weight takes it, and its scales if it is quantised."""
+        if weight.input_codes is None:
+            return self._cast(x, self._dtype), None
+        assert weight.scales is not None
         (count, width), scratch = x.tensor.shape, self._workspace.scratch
         encoding = rows.Encoding(
             codes=scratch("codes", (x.max_rows, width), weight.input_codes)[:count],
-            scales=scratch("scales", (x.max_rows, len(weight.scales)), torch.float32)[:count],
+            scales=scratch("scales", (x.max_rows, weight.scales.shape[-2]), torch.float32)[:count],
             group=weight.group,
             static_scale=weight.input_scale,
             bound=weight.input_bound,
         )
         if x.producer is not None and x.producer[0] is self.calls[-1]:
-            self.calls[-1] = x.producer[1](encoding)
+            self.calls[-1] = x.producer[1](encoding)  # the kernel that makes x also quantises it
         else:
             self.calls.append(rows.convert(x.tensor, None, encoding))
-        return encoding
+        return encoding.codes, encoding.scales
 
     def _produce(self, out: Activations, make: Callable[[rows.Encoding | None], Call]) -> None:
         self.calls.append(make(None))
         out.producer = self.calls[-1], make
 
-    def _in_dtype(self, x: Activations) -> Tensor:
-        if x.tensor.dtype == self._dtype:
+    def _cast(self, x: Activations, dtype: torch.dtype) -> Tensor:
+        if x.tensor.dtype == dtype:
             return x.tensor
         shape = x.max_rows, x.tensor.shape[1]
-        rounded = self._workspace.scratch("rounded", shape, self._dtype)[: len(x.tensor)]
-        self.calls.append(rows.convert(x.tensor, rounded, None))
-        return rounded
+        cast = self._workspace.scratch("cast", shape, dtype)[: len(x.tensor)]
+        self.calls.append(rows.convert(x.tensor, cast, None))
+        return cast
 
     def _tiling(self, layer: AttentionLayer) -> Tiling:
-        gpu, layout = self._resources.gpu, self._resources.cache.layout
-        tiling = Tiling.choose(gpu, layout, layer.num_heads, self._dtype.itemsize)
+        tiling = self._resources.tiling(layer)
         if self.tilings.setdefault(layer.group, tiling) != tiling:
-            raise ValueError("the layers of a group differ in their number of heads")
+            raise ValueError("the layers of a group differ in their heads, window or soft cap")
         return tiling
 
     def _token_rows(self, width: int) -> Activations:
         most = self._resources.options.max_tokens
-        return self._workspace.rows(self._shape.tokens, most, width, torch.float32)
+        return self._workspace.rows(self.shape.tokens, most, width, torch.float32)
 
     def _like(
         self, x: Activations, width: int | None = None, dtype: torch.dtype | None = None

@@ -1,15 +1,17 @@
 """From a batch's chunks and segments to the records that the attention kernels read."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from ringserve.backends.cuda.cache import PagedKvCache, check_range
+from ringserve.backends.cuda.flash import Band, find_bands
 from ringserve.backends.cuda.kernels import records as r
-from ringserve.backends.cuda.shapes import SHORT_CHUNK, Tile, Tiling
+from ringserve.backends.cuda.shapes import SHORT_CHUNK
 from ringserve.backends.cuda.staging import Sections, StagingBuffer, Words
+from ringserve.backends.cuda.tiling import Tile, Tiling
 from ringserve.backends.protocol import CHUNK_COLUMNS, SEGMENT_COLUMNS, GroupBatch
 
 Column = npt.NDArray[np.int64]
@@ -29,29 +31,34 @@ class GroupPacker:
         self._chunks = columns(group.chunks, CHUNK_COLUMNS)
         self.has_probes = bool(self._chunks["probe"].any())
         self._slots = np.frombuffer(group.slots, np.int64)
-        block_size, rotary = cache.layout.block_size, group.rope.shape[1]
+        block_size, rotary = cache.layout.block_size, max(1, group.rope.shape[1])
         check_range(self._slots, cache.num_blocks * block_size, "a slot")
         check_range(np.frombuffer(group.blocks, np.int32), cache.num_blocks, "a block")
         self._rope_row = staging.add(np.ascontiguousarray(group.rope), rotary) // rotary
         segments = columns(group.segments, SEGMENT_COLUMNS)
         self._keys = np.maximum(segments["end"] - segments["start"], 0)
-        records = self._segment_records(segments, staging.add(group.blocks), block_size)
-        self._first_segment = staging.add(records)
+        self._segments = self._segment_records(segments, staging.add(group.blocks), block_size)
+        self._first_segment = staging.add(self._segments)
 
-    def write(self, sections: Sections, group: int, tiling: Tiling) -> None:
+    def write(self, sections: Sections, group: int, tiling: Tiling) -> list[Band]:
+        """Return the calls of flash attention, for the chunks that get no tiles."""
         own, table = sections.groups[group], self._staging.table
         tokens, count = table(own.tokens, r.TOKEN_SIZE), len(self._slots)
         tokens[:count, r.TOKEN_SLOT] = self._slots
         tokens[:count, r.TOKEN_ROPE_ROW] = self._rope_row + np.arange(count)
 
         short = self._chunks["num_tokens"] <= SHORT_CHUNK
+        bands: list[Band] = []
         if not short.all():
-            tiles, _ = self._tiles(~short, tiling.prefill)
+            flash = ~short & (self._chunks["num_tokens"] >= (tiling.flash_tokens or _FAR))
+            for chunk in np.flatnonzero(flash).tolist():
+                bands += self._bands(chunk, tiling.window)
+            tiles, _ = self._tiles(~short & ~flash, tiling.prefill)
             table(own.prefill_tiles, r.TILE_SIZE)[: len(tiles)] = tiles
         tiles, keys = self._tiles(short, tiling.decode)
         # Each tile's share of the spare programs is its share of the keys, so that one long
         # sequence does not hold up many short ones.
-        splits = 1 + keys * sections.spare_splits // max(1, keys.sum())
+        splits = 1 + keys * own.spare_splits // max(1, keys.sum())
         splits = np.minimum(splits, -(-keys // (_MIN_RUNS_PER_SPLIT * tiling.decode.keys)))
         splits = np.maximum(splits, 1)
         partials = splits * (splits > 1)
@@ -70,6 +77,7 @@ class GroupPacker:
         merges[:, r.MERGE_PARTIAL] = tiles[tile, r.TILE_PARTIAL]
         merges[:, r.MERGE_PLACE] = place
         merges[:, r.MERGE_ROW] = tiles[tile, r.TILE_ROW] + place
+        return bands
 
     def write_probes(self, sections: Sections, tile: Tile) -> list[int]:
         """Return the number of keys of each probing chunk."""
@@ -88,6 +96,15 @@ class GroupPacker:
         self._staging.words[sections.probes] = address, len(probes)
         return [int(count) for count in self._chunk_keys()[chunks["probe"] > 0]]
 
+    def _bands(self, chunk: int, window: int | None) -> Iterator[Band]:
+        row, tokens, first, count = (
+            int(self._chunks[name][chunk])
+            for name in ("first_row", "num_tokens", "first_segment", "num_segments")
+        )
+        for number in range(first, first + count):
+            address = self._first_segment + number * int(r.SEGMENT_SIZE)
+            yield from find_bands(self._segments[number], address, row, tokens, window)
+
     def _segment_records(self, segments: dict[str, Column], blocks: int, block_size: int) -> Words:
         start = segments["start"]
         distance = np.repeat(self._chunks["position"], self._chunks["num_segments"]) - start
@@ -96,9 +113,9 @@ class GroupPacker:
             raise ValueError("a segment has more keys than its blocks hold")
         records = np.empty((len(start), int(r.SEGMENT_SIZE)), np.int32)
         records[:, r.SEGMENT_KEYS] = self._keys
-        records[:, r.SEGMENT_OLDEST] = _near(distance - segments["far"] + 1)
-        records[:, r.SEGMENT_NEWEST] = _near(distance - segments["near"])
-        records[:, r.SEGMENT_REACH] = _near(segments["query_position"] - start)
+        records[:, r.SEGMENT_OLDEST] = _clamp(distance - segments["far"] + 1)
+        records[:, r.SEGMENT_NEWEST] = _clamp(distance - segments["near"])
+        records[:, r.SEGMENT_REACH] = _clamp(segments["query_position"] - start)
         records[:, r.SEGMENT_MOVES] = segments["query_moves"]
         records[:, r.SEGMENT_ROPE_ROW] = self._rope_row + segments["rope_row"]
         records[:, r.SEGMENT_TABLE] = blocks + segments["first_block"]
@@ -125,7 +142,7 @@ class GroupPacker:
         return sums
 
 
-def _near(distances: Column) -> Column:
+def _clamp(distances: Column) -> Column:
     return np.maximum(np.minimum(distances, _FAR), -_FAR)
 
 

@@ -10,77 +10,96 @@ from torch import Tensor
 from ringserve.backends.cuda import checks
 from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.checks import Harness
+from ringserve.backends.cuda.choices import KernelChoices
 from ringserve.backends.cuda.gpu import Device
-from ringserve.backends.protocol import Backend, BackendOptions
+from ringserve.backends.protocol import BackendOptions
 from ringserve.backends.torch import TorchBackend
-from ringserve.config import CacheLayout
+from ringserve.config import CacheLayout, KvCacheSpec
 
-SCALED_MM = "torch._scaled_mm"
-GRAPHS = "CUDA graph replay"
 # Of the error's norm against the result's. Rounding to bfloat16 makes about 0.005, and a kernel
 # that is wrong at all is seldom below 0.1.
 _TOLERANCE = 0.03
 
-Check = Callable[[Harness], list[Tensor]]
-# A check uses only its own kernel and those above it, so the first that fails is to blame.
-CHECKS: dict[str, Check] = {
-    "gather_rows": checks.gather,
-    "add_norm_rows": checks.add_norm,
-    "convert_rows": checks.plain_matmul,
-    "scaled_matmul": checks.output_head,
-    "scaled_matmul (block scales)": partial(checks.fp8_matmul, group=128),
-    SCALED_MM: partial(checks.fp8_matmul, group=256),
-    "gate_rows": checks.gate,
-    "rope_and_store": checks.store,
-    "norm_queries": checks.norm_queries,
-    "copy_slots": checks.copy_slots,
-    "zero_blocks": checks.zero_blocks,
-    "paged_attention (prefill)": checks.prefill,
-    "paged_attention (decode)": partial(checks.decode, context=40),
-    "merge_splits": partial(checks.decode, context=200),
-    "probe_attention": checks.probe,
-    "sample_rows": checks.sample,
-    GRAPHS: checks.replay,
+
+@dataclass(frozen=True)
+class Check:
+    run: Callable[[Harness], list[Tensor]]
+    each_head_size: bool = False  # if not, it runs with the first layer group's alone
+
+
+# A check uses only its own kernels and those above it, so the first that fails is to blame.
+CHECKS = {
+    "gather_rows": Check(checks.gather),
+    "add_norm_rows": Check(checks.add_norm),
+    "add_rows": Check(checks.add),
+    "convert_rows": Check(checks.plain_matmul),
+    "scaled_matmul": Check(checks.output_head),
+    "scaled_matmul (block scales)": Check(partial(checks.fp8_matmul, group=128)),
+    "gate_rows": Check(checks.gate),
+    "the experts' kernels": Check(checks.experts),
+    "rope_and_store": Check(checks.store, True),
+    "norm_queries": Check(checks.norm_queries),
+    "copy_slots": Check(checks.copy_slots),
+    "zero_blocks": Check(checks.zero_blocks),
+    "paged_attention (prefill)": Check(checks.prefill, True),
+    "paged_attention (decode)": Check(partial(checks.decode, context=20), True),
+    "merge_splits": Check(partial(checks.decode, context=200), True),
+    "probe_attention": Check(checks.probe),
+    "the sampling kernels": Check(checks.sample),
 }
 
 
-@dataclass(frozen=True)
-class CheckFailure:
-    name: str
-    symptom: str
+def find_failure(options: BackendOptions, device: Device, choices: KernelChoices) -> str | None:
+    """The first of the kernels that every step needs to fail, and how."""
+    options = replace(options, enforce_eager=True)
+    for name, check in CHECKS.items():
+        # In int8 the plain matmul would need the kernel that is checked after it.
+        own = replace(options, quantization=None) if name == "convert_rows" else options
+        if symptom := run_check(check, own, device, choices):
+            return f"{name} {symptom}"
+    return None
 
 
-def find_failures(
-    options: BackendOptions, device: Device, scaled_mm: bool
-) -> Iterator[CheckFailure]:
-    """The checks use the model's dtype, head size and cache format, but none of its weights."""
+def run_check(
+    check: Check, options: BackendOptions, device: Device, choices: KernelChoices
+) -> str | None:
+    """The symptom, if it fails. It has the model's dtype and cache format, but not its weights."""
     small = replace(
         options, max_tokens=checks.MAX_TOKENS, max_logits_requests=checks.MAX_LOGITS_REQUESTS
     )
-    layout = options.layout or CacheLayout((None,), 1, 2, 64, 16, options.dtype)
-    layout = replace(layout, group_windows=(None,), layers_per_group=1, num_kv_heads=2)
-    for name, check in CHECKS.items():
-        if (name == SCALED_MM and not scaled_mm) or (name == GRAPHS and options.enforce_eager):
-            continue
-        own = replace(small, enforce_eager=name != GRAPHS)
-        if check is checks.plain_matmul:  # in int8 it would need the kernel below it
-            own = replace(own, quantization=None)
-        harness = partial(Harness, layout=layout, rotary=options.rotary_size or layout.head_size)
-        tested: Backend = CudaBackend(own, device, scaled_mm=name == SCALED_MM)
-        symptom = _compare(check, harness(tested), harness(TorchBackend(own)))
-        del tested
-        if symptom is not None:
-            yield CheckFailure(name, symptom)
-    gc.collect()  # the check's graph must go now, and not in the middle of a later capture
+    for layout, rotary in list(_layouts(options))[: None if check.each_head_size else 1]:
+        tested = Harness(CudaBackend(small, device, choices), layout, rotary)
+        symptom = _compare(check, tested, Harness(TorchBackend(small), layout, rotary))
+        if not options.enforce_eager:
+            del tested
+            gc.collect()  # its graphs must go now, and not in the middle of a later capture
+        if symptom:
+            return symptom
+    return None
+
+
+def model_layout(options: BackendOptions) -> CacheLayout:
+    spec = KvCacheSpec(num_layers=1, num_kv_heads=2, head_size=64)
+    return options.layout or CacheLayout((spec,), 16, options.dtype)
+
+
+def _layouts(options: BackendOptions) -> Iterator[tuple[CacheLayout, int]]:
+    layout = model_layout(options)
+    head_sizes = [spec.head_size for spec in layout.groups]
+    pairs = zip(head_sizes, options.rotary_sizes or head_sizes, strict=True)
+    for head_size, rotary in dict.fromkeys(pairs):
+        spec = KvCacheSpec(num_layers=1, num_kv_heads=2, head_size=head_size)
+        yield replace(layout, groups=(spec,)), rotary
 
 
 def _compare(check: Check, tested: Harness, reference: Harness) -> str | None:
-    expected = check(reference)
+    expected = check.run(reference)
     try:
-        found = check(tested)
-    except Exception as error:  # most likely from Triton's compiler; the inputs are our own
-        last_line = (str(error).strip().splitlines() or [""])[-1]
-        return f"raised {type(error).__name__} ({last_line})"
+        found = check.run(tested)
+    except Exception as error:  # most likely from a compiler; the inputs are our own
+        lines = str(error).strip().splitlines() or [""]
+        line = lines[0] if lines[0].startswith("CUDA") else lines[-1]
+        return f"raised {type(error).__name__} ({line})"
     for got, wanted in zip(found, expected, strict=True):
         if got.shape != wanted.shape:
             return "gave a result of the wrong size"

@@ -1,18 +1,15 @@
-"""The sizes to which steps are padded, and how attention's work is cut up."""
+"""The sizes to which steps are padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.kernels.launch import ceil_div, power_of_two
 from ringserve.backends.protocol import BackendOptions
-from ringserve.config import CacheLayout
 
 # A chunk of up to this many tokens goes through the decode kernel. A draft or a short append has
-# too few rows to fill the GPU unless its keys are shared out.
+# too few rows to fill the GPU unless its keys are split over several programs.
 SHORT_CHUNK = 32
 _LARGEST_GRAPH = 512  # tokens; above it, launching takes less time than the work launched
-_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,44 +75,3 @@ class BatchShapes:
 def _padded(count: int, limit: int) -> int:
     step = 16 if count <= 256 else 64
     return min(limit, power_of_two(max(count, 1)) if count < 16 else ceil_div(count, step) * step)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tile:
-    """The work that one attention program holds at a time."""
-
-    tokens: int
-    rows: int  # at least tokens times the query heads of a KV head
-    keys: int
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tiling:
-    decode: Tile
-    prefill: Tile
-
-    @classmethod
-    def choose(
-        cls, gpu: DeviceProperties, layout: CacheLayout, heads: int, number_bytes: int
-    ) -> "Tiling":
-        group = heads // layout.num_kv_heads
-        number_bytes = 4 if layout.dtype == "float32" else number_bytes
-        vector_bytes = power_of_two(layout.head_size, 64) * number_bytes
-        keys = min(64, (16 << 10) // vector_bytes)
-
-        def tile(rows: int, warps: int) -> Tile:
-            rows = power_of_two(group, rows)
-            spare = gpu.shared_memory - 2 * rows * vector_bytes
-            stages = max(1, min(3, spare // (2 * keys * vector_bytes)))
-            return Tile(tokens=rows // group, rows=rows, keys=keys, warps=warps, stages=stages)
-
-        # float32 has no tensor cores to feed, and a tall tile of it would not fit the registers.
-        tall = 16 if number_bytes == 4 else 128 if vector_bytes <= 256 else 64
-        return cls(decode=tile(16, 4), prefill=tile(tall, 8 if tall > 16 else 4))
-
-
-def spare_splits(gpu: DeviceProperties, layout: CacheLayout) -> int:
-    """How many decode tiles, beyond one for each token, it takes to fill the GPU."""
-    return ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, layout.num_kv_heads)

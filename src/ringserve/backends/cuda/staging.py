@@ -5,6 +5,7 @@ Lists of any length follow, and the records in the sections give their addresses
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ _FIRST_WORDS = 1 << 12
 
 @dataclass(frozen=True)
 class GroupSections:
+    spare_splits: int
     tokens: slice
     decode_tiles: slice
     merges: slice
@@ -28,20 +30,22 @@ class GroupSections:
 
 
 class Sections:
-    def __init__(self, shape: BatchShape, spare_splits: int) -> None:
-        self.spare_splits = spare_splits
+    def __init__(self, shape: BatchShape, spare_splits: Sequence[int]) -> None:
+        """`spare_splits` has an entry for each layer group."""
         self.size = 0
+        self.num_tokens = self._take(1)  # without the padding
         self.probes = self._take(2)  # the address of their records, and their number
         self.token_ids = self._take(shape.tokens)
         self.logits_requests = self._take(shape.logits_requests * int(REQUEST_SIZE))
         self.groups = [
             GroupSections(
+                spare_splits=spare,
                 tokens=self._take(shape.tokens * int(TOKEN_SIZE)),
-                decode_tiles=self._take((shape.short_tokens + spare_splits) * int(TILE_SIZE)),
+                decode_tiles=self._take((shape.short_tokens + spare) * int(TILE_SIZE)),
                 merges=self._take(shape.short_tokens * int(MERGE_SIZE)),
                 prefill_tiles=self._take(shape.tokens * int(TILE_SIZE) * shape.prefill),
             )
-            for _ in shape.rotary
+            for spare in spare_splits
         ]
 
     def _take(self, words: int) -> slice:

@@ -1,20 +1,56 @@
 """Opens the device, checks the kernels on it, and chooses what will serve."""
 
+import gc
 import logging
-from dataclasses import replace
+import math
+import os
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import triton
 
+from ringserve.backends.cuda import checks
 from ringserve.backends.cuda.backend import CudaBackend
+from ringserve.backends.cuda.choices import KernelChoices, Tuning
 from ringserve.backends.cuda.fallback import FallbackBackend
 from ringserve.backends.cuda.gpu import Device, Gpu
-from ringserve.backends.cuda.interpreter import Interpreter
-from ringserve.backends.cuda.self_check import GRAPHS, SCALED_MM, find_failures
+from ringserve.backends.cuda.interpreter import PROPERTIES, Interpreter
+from ringserve.backends.cuda.kernels import decode_attention
+from ringserve.backends.cuda.self_check import Check, find_failure, model_layout, run_check
+from ringserve.backends.cuda.tiling import FLASH_TOKENS, flash_supports
+from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
 from ringserve.backends.protocol import Backend, BackendOptions
 from ringserve.errors import StartupError
 
 logger = logging.getLogger("ringserve")
+
+DISABLE_VARIABLE = "RINGSERVE_GPU_DISABLE"
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """A switch of `KernelChoices`. If it fails its check, the backend serves without it."""
+
+    description: str
+    check: Check
+    loads: tuple[AttentionLoad, ...] = ()  # on which it must also be faster than Triton
+
+
+FAST_PATHS = {
+    "scaled_mm": FastPath("torch._scaled_mm", Check(partial(checks.fp8_matmul, group=256))),
+    "fused_merge": FastPath("the quantising merge", Check(checks.attention_into_matmul)),
+    "cuda_decode": FastPath(
+        "CUDA C++ decode attention",
+        Check(checks.decode_at_many_lengths, True),
+        (AttentionLoad(), AttentionLoad(sequences=16)),
+    ),
+    "flash_prefill": FastPath(
+        "flash attention", Check(checks.prefill, True), (AttentionLoad(tokens=512, passes=2),)
+    ),
+    "dependent_launch": FastPath("programmatic dependent launch", Check(checks.whole_layer)),
+}
+GRAPHS = Check(checks.replay)
 
 
 def start_backend(options: BackendOptions) -> Backend:
@@ -22,28 +58,92 @@ def start_backend(options: BackendOptions) -> Backend:
         torch.set_num_threads(options.threads)
     if not triton.knobs.runtime.interpret:
         return checked_backend(options, Gpu(options.device_index))
-    if options.dtype == "bfloat16":
+    if options.dtype == "bfloat16" or options.attention_backend == "cuda":
         raise StartupError(
-            "TRITON_INTERPRET is set, and Triton's interpreter cannot multiply bfloat16. "
-            "Unset it, or use --dtype float16."
+            "TRITON_INTERPRET is set, and Triton's interpreter can neither multiply bfloat16 nor "
+            "run CUDA C++. Unset it, or use --dtype float16 and no --attention-backend."
         )
-    return CudaBackend(options, Interpreter(), scaled_mm=True)
+    # The interpreter rounds to FP8 wrongly, so it poses as a GPU without that conversion.
+    return CudaBackend(options, Interpreter(replace(PROPERTIES, capability=80)), KernelChoices())
 
 
 def checked_backend(options: BackendOptions, device: Device) -> Backend:
-    # Before Hopper, and for other dtypes, torch's versions differ in whether rows may have scales.
-    scaled_mm = device.gpu.capability >= 90 and options.dtype == "bfloat16"
-    for failure in find_failures(options, device, scaled_mm):
-        if failure.name == SCALED_MM:
-            scaled_mm, instead = False, "FP8 is multiplied by the Triton kernel instead"
-        elif failure.name == GRAPHS:
-            options, instead = replace(options, enforce_eager=True), "Running as --enforce-eager"
-        else:
-            instead = "FALLING BACK to the torch backend, which is many times slower"
-        logger.error(
-            "GPU SELF-CHECK FAILED on %s: %s %s. %s. Run `make test-gpu` for details.",
-            *(device.gpu.name, failure.name, failure.symptom, instead),
+    wanted = wanted_fast_paths(options, device)
+    choices = KernelChoices(tuning=Tuning.read(device.gpu.name))
+    if failure := find_failure(options, device, choices):
+        instead = "FALLING BACK to the torch backend, which is many times slower"
+        _report(device, failure, instead, "Use --backend cpu")
+        return FallbackBackend(options, device, failure)
+    if not options.enforce_eager and (symptom := run_check(GRAPHS, options, device, choices)):
+        failure = f"CUDA graph replay {symptom}"
+        _report(device, failure, "Running as --enforce-eager", "Use --enforce-eager")
+        options = replace(options, enforce_eager=True)
+    for name in wanted:
+        path, faster = FAST_PATHS[name], replace(choices, **{name: True})  # type: ignore[arg-type]
+        forced = name == "cuda_decode" and options.attention_backend == "cuda"
+        if symptom := run_check(path.check, options, device, faster):
+            remedy = f"Set {DISABLE_VARIABLE}={name}"
+            _report(device, f"{path.description} {symptom}", "Serving without it", remedy)
+        elif forced or _is_faster(path, options, device, faster, choices):
+            choices = faster
+    device.memory()  # returns what the checks and timings took to the driver
+    return CudaBackend(options, device, choices)
+
+
+def wanted_fast_paths(options: BackendOptions, device: Device) -> list[str]:
+    """Those that this GPU and this model can use, and that the operator has not disabled."""
+    disabled = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
+    if unknown := disabled - set(FAST_PATHS):
+        raise StartupError(
+            f"{DISABLE_VARIABLE} names {min(unknown)!r}; choose from {', '.join(FAST_PATHS)}."
         )
-        if failure.name not in (SCALED_MM, GRAPHS):
-            return FallbackBackend(options, device, failure.name)
-    return CudaBackend(options, device, scaled_mm=scaled_mm)
+    layout, hopper = model_layout(options), device.gpu.capability >= 90
+    spec = layout.groups[0]
+    group = (options.num_heads or spec.num_kv_heads) // spec.num_kv_heads
+    cuda = decode_attention.supports(spec.head_size, group, layout.dtype, options.dtype)
+    if options.attention_backend == "cuda" and not cuda:
+        logger.warning(
+            "--attention-backend cuda needs a 16-bit dtype, a 16-bit or FP8 cache, heads of 64 or "
+            "128, and at most 16 query heads for each KV head. Triton serves this model."
+        )
+    possible = {
+        # Before Hopper, and for other dtypes, torch's versions differ in whether rows have scales.
+        "scaled_mm": hopper and options.dtype == "bfloat16",
+        "fused_merge": True,
+        "cuda_decode": cuda and options.attention_backend != "triton",
+        "flash_prefill": (
+            flash_supports(spec.head_size, options.dtype) and options.max_tokens >= FLASH_TOKENS
+        ),
+        "dependent_launch": hopper,
+    }
+    return [name for name in FAST_PATHS if possible[name] and name not in disabled]
+
+
+def _is_faster(
+    path: FastPath, options: BackendOptions, device: Device, new: KernelChoices, old: KernelChoices
+) -> bool:
+    """Whether the product of its ratios of time over all loads is at most 1."""
+
+    def seconds(choices: KernelChoices, load: AttentionLoad) -> float:
+        load = replace(load, tokens=min(load.tokens, options.max_tokens))
+        try:
+            return attention_seconds(options, device, choices, load)
+        finally:
+            gc.collect()  # its graph must go now, and not in the middle of a later capture
+
+    try:
+        return math.prod(seconds(new, load) / seconds(old, load) for load in path.loads) <= 1
+    except Exception as error:  # such as too little free memory; Triton has passed its check
+        logger.warning(
+            "Timing %s raised %s, so Triton serves.", path.description, type(error).__name__
+        )
+        return False
+
+
+def _report(device: Device, failure: str, instead: str, remedy: str) -> None:
+    message = f"GPU SELF-CHECK FAILED on {device.gpu.name}: {failure}."
+    try:
+        device.memory()
+    except RuntimeError:  # after an illegal access, CUDA refuses every call of this process
+        raise StartupError(f"{message} That has ended the CUDA context. {remedy}.") from None
+    logger.error("%s %s. Run `make test-gpu` for details.", message, instead)

@@ -8,13 +8,20 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ringserve.backends.cuda.gpu import Call, Capture, Device
-from ringserve.backends.cuda.kernels.records import TOKEN_SIZE, TOKEN_SLOT
+from ringserve.backends.cuda.flash import Band
+from ringserve.backends.cuda.gpu import Call, Capture
+from ringserve.backends.cuda.kernels.records import (
+    RESULT_SIZE,
+    SEGMENT_SIZE,
+    TOKEN_SIZE,
+    TOKEN_SLOT,
+)
 from ringserve.backends.cuda.logits_requests import read_results, write_logits_requests
-from ringserve.backends.cuda.operators import CudaOperators, StepResources
+from ringserve.backends.cuda.operators import CudaOperators
 from ringserve.backends.cuda.packing import GroupPacker, columns
-from ringserve.backends.cuda.shapes import BatchShape, BatchShapes, spare_splits
-from ringserve.backends.cuda.staging import Sections, StagingBuffer
+from ringserve.backends.cuda.resources import StepResources
+from ringserve.backends.cuda.shapes import BatchShape, BatchShapes
+from ringserve.backends.cuda.staging import StagingBuffer
 from ringserve.backends.device import MAX_IN_FLIGHT
 from ringserve.backends.protocol import CHUNK_COLUMNS, Batch, Operators
 from ringserve.step import StepResult
@@ -31,17 +38,17 @@ class _HostBuffers:
 
 
 class StepRunner:
-    def __init__(
-        self, device: Device, resources: StepResources, forward: Callable[[Operators], None]
-    ) -> None:
+    def __init__(self, resources: StepResources, forward: Callable[[Operators], None]) -> None:
         self.shapes = BatchShapes(resources.options)
         self.graphs: dict[BatchShape, tuple[CudaOperators, Call]] = {}
-        self._device = device
+        self._device = device = resources.device
         self._resources = resources
         self._workspace = resources.workspace
         self._capture: Capture | None = None
         # No reference to self, so that dropping it frees the graphs and the pool at once.
-        self._record = lru_cache(_KEPT_RECORDINGS)(partial(_record, resources, forward))
+        self._record = lru_cache(_KEPT_RECORDINGS)(
+            lambda shape: CudaOperators(resources, shape).record(forward)
+        )
         self._free_buffers = deque(
             _HostBuffers(StagingBuffer(device), StagingBuffer(device)) for _ in range(MAX_IN_FLIGHT)
         )
@@ -54,8 +61,7 @@ class StepRunner:
     def record(self, shape: BatchShape) -> CudaOperators:
         if shape in self.graphs:
             return self.graphs[shape][0]
-        spare = spare_splits(self._resources.gpu, self._resources.cache.layout)
-        self.reserve(Sections(shape, spare).size, 0)
+        self.reserve(self._resources.sections(shape).size, 0)
         return self._record(shape)
 
     def reserve(self, input_words: int, mass_words: int) -> None:
@@ -85,7 +91,12 @@ class StepRunner:
             raise RuntimeError(f"at most {MAX_IN_FLIGHT} steps may be in flight")
         recording, buffers = self.record(shape), self._free_buffers.popleft()
         try:
-            probed = self._fill(buffers.inputs, recording, batch)
+            probed, bands = self._fill(buffers.inputs, recording, batch)
+            if shape.prefill:
+                self._device.enqueue([partial(self._workspace.bands.update, bands)])
+            if self._resources.shard and batch and min(batch.token_ids, default=0) < 0:
+                sampled = self._workspace.outputs[: self._workspace.result_words : int(RESULT_SIZE)]
+                self._device.enqueue([partial(self._resources.shard.broadcast, sampled, sampled)])
             self._queue_step(shape, buffers, sum(probed))
         except BaseException:
             self._collect(self._device.record_event(), buffers, [], [])
@@ -96,19 +107,22 @@ class StepRunner:
             for request in (batch.logits_requests if batch else ())
             if vocab_size is not None
         ]
-        self._last_requests = len(logprobs)
+        self._last_requests = len(batch.logits_requests) if batch else 0
         return partial(self._collect, self._device.record_event(), buffers, logprobs, probed)
 
     def _fill(
         self, staging: StagingBuffer, recording: CudaOperators, batch: Batch | None
-    ) -> list[int]:
-        """Write a step's inputs, and return the number of keys of each probe."""
-        sections, probed = recording.sections, []
+    ) -> tuple[list[int], dict[int, list[Band]]]:
+        """Write a step's inputs. Return each probe's number of keys, and the flash calls."""
+        sections, probed, bands = recording.sections, [], {}
         staging.extend(sections.size)
         for group in sections.groups:
             staging.table(group.tokens, TOKEN_SIZE)[:, TOKEN_SLOT] = -1
         if batch is None:
-            return []
+            # One call for all rows, on a record of zeros, compiles and allocates as a real one.
+            band = Band(staging.extend(int(SEGMENT_SIZE)), 0, 0, recording.shape.tokens, 0, 1)
+            return [], {group: [band] for group in recording.tilings}
+        staging.words[sections.num_tokens] = len(batch.token_ids)
         if recording.table_size is not None and batch.token_ids:
             ids = np.frombuffer(batch.token_ids, np.int32)
             if ids.min() < -self._last_requests or ids.max() >= recording.table_size:
@@ -121,10 +135,10 @@ class StepRunner:
         )
         for number, tiling in recording.tilings.items():
             packer = GroupPacker(staging, batch.groups[number], self._resources.cache)
-            packer.write(sections, number, tiling)
+            bands[number] = packer.write(sections, number, tiling)
             if number == 0 and packer.has_probes:
                 probed = packer.write_probes(sections, tiling.decode)
-        return probed
+        return probed, bands
 
     def _queue_step(self, shape: BatchShape, buffers: _HostBuffers, mass_words: int) -> None:
         workspace, used = self._workspace, buffers.inputs.used
@@ -167,11 +181,3 @@ class StepRunner:
             buffers.inputs.wipe()
             buffers.outputs.wipe()
             self._free_buffers.append(buffers)
-
-
-def _record(
-    resources: StepResources, forward: Callable[[Operators], None], shape: BatchShape
-) -> CudaOperators:
-    recording = CudaOperators(resources, shape)
-    forward(recording)
-    return recording

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ringserve.backends.cuda.flash import Band
 from ringserve.backends.cuda.gpu import Call, Device
 from ringserve.backends.cuda.kernels.records import RESULT_SIZE
 from ringserve.backends.cuda.kernels.rows import Encoding
@@ -20,7 +21,7 @@ from ringserve.backends.cuda.kernels.rows import Encoding
 
 @dataclass(eq=False)
 class Activations:
-    """Activations. Their buffer is used again once the forward pass has dropped them."""
+    """Their buffer is used again once the forward pass has dropped them."""
 
     tensor: Tensor  # [the step's padded rows, width]
     max_rows: int  # in any step
@@ -30,12 +31,21 @@ class Activations:
     part_of: "Activations | None" = None
 
 
+@dataclass(frozen=True)
+class Routing:
+    """Each token's experts and their weights, both [tokens, top_k]."""
+
+    ids: Activations
+    weights: Activations
+
+
 class Workspace:
     def __init__(self, device: Device, max_logits_requests: int) -> None:
         self._device = device
         self.result_words = max_logits_requests * int(RESULT_SIZE)
         self.inputs = device.zeros((0,), torch.int32)
         self.outputs = device.zeros((self.result_words,), torch.int32)  # then the probes' masses
+        self.bands: dict[int, list[Band]] = {}  # the running step's flash attention, by layer group
         self._scratch: dict[Hashable, Tensor] = {}
         self._holders: dict[Hashable, list[weakref.ref[Activations]]] = defaultdict(list)
 

@@ -9,6 +9,8 @@ and `merge_splits` joins their results by log-sum-exp, as in PagedAttention v2.
 import triton
 import triton.language as tl
 
+from ringserve.backends.cuda.kernels.launch import wait_for_previous_kernel
+from ringserve.backends.cuda.kernels.numbers import LOG2_E, NO_SCORE
 from ringserve.backends.cuda.kernels.records import (
     MERGE_PARTIAL,
     MERGE_PLACE,
@@ -33,6 +35,7 @@ from ringserve.backends.cuda.kernels.records import (
     TILE_TOKENS,
 )
 from ringserve.backends.cuda.kernels.rope import load_rotated
+from ringserve.backends.cuda.kernels.rows import store_tile, tile_indices
 from ringserve.backends.cuda.kernels.segments import (
     block_table,
     load_vectors,
@@ -42,7 +45,6 @@ from ringserve.backends.cuda.kernels.segments import (
     visible,
 )
 
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet stays a number
 _MERGED_AT_ONCE = tl.constexpr(32)
 
 
@@ -58,10 +60,11 @@ def paged_attention(
     inputs: tl.tensor,
     angles: tl.tensor,
     tiles: tl.tensor,
+    sink_logits: tl.tensor,
     scale: tl.tensor,
     value_scale: tl.tensor,
     cap: tl.tensor,
-    DTYPE: tl.constexpr,  # of the products' operands
+    DTYPE: tl.constexpr,  # of the matmuls' operands
     STRIDE: tl.constexpr,  # of the queries' rows
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads for each KV head
@@ -69,10 +72,13 @@ def paged_attention(
     SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel(PDL)
     tile, kv_head = tiles + tl.program_id(0) * TILE_SIZE, tl.program_id(1)
     tokens = tl.load(tile + TILE_TOKENS)
     if tokens == 0:
@@ -86,8 +92,11 @@ def paged_attention(
     live, j = r // GROUP < tokens, first + r // GROUP
     row, head = tl.load(tile + TILE_ROW).to(tl.int64) + r // GROUP, kv_head * GROUP + r % GROUP
 
-    largest = tl.full((ROWS, 1), _NO_SCORE, tl.float32)
+    largest = tl.full((ROWS, 1), NO_SCORE, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
+    if sink_logits is not None:  # it enters the softmax once, in the first split
+        largest = tl.where(split == 0, tl.load(sink_logits + head) * LOG2_E, largest)
+        total += tl.where(split == 0, 1.0, 0.0)
     accumulator = tl.zeros((ROWS, SPAN), tl.float32)
     runs_before = 0  # the splits take turns across segments too, or one would get all short ones
     for number in range(tl.load(tile + TILE_SEGMENTS)):
@@ -106,16 +115,16 @@ def paged_attention(
                 key = run + tl.arange(0, KEYS)
                 held = key < end
                 seen = (low <= key[None, :]) & (key[None, :] < high)
-                vectors = locate(table, key, held, kv_head, KV_HEADS, BLOCK)
-                scores = score(q, pool, scales, vectors, held, seen, scale, cap, HEAD)
+                offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
+                scores = score(q, pool, scales, offsets, held, seen, scale, cap, HEAD)
                 new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
                 rescale, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
                 total = total * rescale + tl.sum(weights, 1, keep_dims=True)
                 largest = new_largest
-                vectors += KV_HEADS * BLOCK
+                vectors = offsets[0] + KV_HEADS * BLOCK * HEAD
                 values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN)
                 if scales is not None:
-                    weights *= tl.load(scales + vectors, held, 0.0)[None, :]
+                    weights *= tl.load(scales + offsets[1] + KV_HEADS * BLOCK, held, 0.0)[None, :]
                 accumulator = tl.dot(
                     weights.to(q.dtype), values, accumulator * rescale, input_precision="ieee"
                 )
@@ -130,9 +139,35 @@ def paged_attention(
         tl.store(partials + partial * HEAD + d, accumulator, shared & (d < HEAD))
         tl.store(partial_log_sums + partial, log_sum, shared)
         live ^= shared
-    place = row * (KV_HEADS * GROUP) + head
-    tl.store(out + place * HEAD + d, accumulator.to(out.dtype.element_ty), live & (d < HEAD))
-    tl.store(log_sums + place, log_sum, live)
+    index = row * (KV_HEADS * GROUP) + head
+    tl.store(out + index * HEAD + d, accumulator.to(out.dtype.element_ty), live & (d < HEAD))
+    tl.store(log_sums + index, log_sum, live)
+
+
+@triton.jit
+def _merge_head(
+    partials: tl.tensor,
+    partial_log_sums: tl.tensor,
+    first: tl.tensor,
+    splits: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEAD: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    d = tl.arange(0, SPAN)[None, :]
+    largest, total = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)
+    accumulator = tl.zeros((SPAN,), tl.float32)
+    for start in range(0, splits, _MERGED_AT_ONCE):
+        split = start + tl.arange(0, _MERGED_AT_ONCE)
+        partial, live = first + split * STRIDE, split < splits
+        log_sum = tl.load(partial_log_sums + partial, live, NO_SCORE)
+        part = tl.load(partials + partial[:, None] * HEAD + d, live[:, None] & (d < HEAD), 0.0)
+        new_largest = tl.maximum(largest, tl.max(log_sum, 0))
+        rescale, weights = tl.exp2(largest - new_largest), tl.exp2(log_sum - new_largest)
+        total = total * rescale + tl.sum(weights, 0)
+        accumulator = accumulator * rescale + tl.sum(part * weights[:, None], 0)
+        largest = new_largest
+    return accumulator / total, largest + tl.log2(total)
 
 
 @triton.jit
@@ -142,35 +177,52 @@ def merge_splits(
     out: tl.tensor,
     log_sums: tl.tensor,
     records: tl.tensor,
+    finished: tl.tensor,  # int32 [tokens], all zero between launches
+    codes: tl.tensor,
+    scales: tl.tensor,
+    static_scale: tl.tensor,
+    bound: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
+    CODE_GROUP: tl.constexpr,  # numbers under one scale
+    CODE_GROUPS: tl.constexpr,
+    CODE_SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """One program for each token and head. Given `codes`, it also quantises for the next matmul.
+
+    A token's scale depends on all its heads, but one program for them all would leave a small
+    batch on a few multiprocessors. So the program that finishes a token last quantises it.
+    """
+    wait_for_previous_kernel(PDL)
+    HEADS: tl.constexpr = KV_HEADS * GROUP
     record, head = records + tl.program_id(0) * MERGE_SIZE, tl.program_id(1)
-    splits = tl.load(record + MERGE_SPLITS)
-    if splits < 2:
+    splits, token = tl.load(record + MERGE_SPLITS), tl.load(record + MERGE_ROW)
+    if splits == 0:
         return
-    first = (tl.load(record + MERGE_PARTIAL) * KV_HEADS + head // GROUP) * ROWS
-    first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
-    d = tl.arange(0, SPAN)
-    largest, total = tl.full((), _NO_SCORE, tl.float32), tl.zeros((), tl.float32)
-    accumulator = tl.zeros((SPAN,), tl.float32)
-    for start in range(0, splits, _MERGED_AT_ONCE):
-        split = start + tl.arange(0, _MERGED_AT_ONCE)
-        partial, live = first + split * (KV_HEADS * ROWS), split < splits
-        log_sum = tl.load(partial_log_sums + partial, live, _NO_SCORE)
-        parts = partials + partial[:, None] * HEAD + d[None, :]
-        part = tl.load(parts, live[:, None] & (d[None, :] < HEAD), 0.0)
-        new_largest = tl.maximum(largest, tl.max(log_sum, 0))
-        rescale, weights = tl.exp2(largest - new_largest), tl.exp2(log_sum - new_largest)
-        total = total * rescale + tl.sum(weights, 0)
-        accumulator = accumulator * rescale + tl.sum(part * weights[:, None], 0)
-        largest = new_largest
-    place = tl.load(record + MERGE_ROW).to(tl.int64) * (KV_HEADS * GROUP) + head
-    tl.store(out + place * HEAD + d, (accumulator / total).to(out.dtype.element_ty), d < HEAD)
-    tl.store(log_sums + place, largest + tl.log2(total))
+    if splits > 1:
+        first = (tl.load(record + MERGE_PARTIAL) * KV_HEADS + head // GROUP) * ROWS
+        first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
+        y, log_sum = _merge_head(
+            partials, partial_log_sums, first, splits, KV_HEADS * ROWS, HEAD, SPAN
+        )
+        index, d = token.to(tl.int64) * HEADS + head, tl.arange(0, SPAN)
+        tl.store(out + index * HEAD + d, y.to(out.dtype.element_ty), d < HEAD)
+        tl.store(log_sums + index, log_sum)
+    if codes is not None:
+        tl.debug_barrier()  # the atomic then releases the stores of all this program's threads
+        if tl.atomic_add(finished + token, 1, sem="acq_rel") == HEADS - 1:
+            tl.store(finished + token, 0)
+            WIDTH: tl.constexpr = HEADS * HEAD
+            indices = tile_indices(token, token + 1, WIDTH, CODE_GROUP, 1, CODE_GROUPS, CODE_SPAN)
+            row, _, column, live = indices
+            x = tl.load(out + row * WIDTH + column, live, 0.0, cache_modifier=".cg").to(tl.float32)
+            store_tile(
+                x, None, codes, scales, static_scale, bound, indices, token + 1, WIDTH, CODE_GROUP
+            )
 
 
 @triton.jit
@@ -193,11 +245,12 @@ def probe_attention(
     SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Add what each key drew from this layer's heads. One program owns a key: no atomics."""
+    """Add up each key's attention over the heads. One program owns a key, so no atomics."""
     r = tl.arange(0, ROWS)[:, None]
     live = r < GROUP
     for number in range(tl.program_id(0), tl.load(header + 1), tl.num_programs(0)):
@@ -209,14 +262,14 @@ def probe_attention(
         held = (low <= key) & (key < high)
         table = block_table(inputs, segment)
         rotation = query_angles(angles, segment, j + 0 * r, ROTARY)
-        sampled = tl.zeros((KEYS,), tl.float32)
+        received = tl.zeros((KEYS,), tl.float32)
         for kv_head in range(KV_HEADS):
             head = kv_head * GROUP + r
             heads = queries + row * STRIDE + head * HEAD
             q = load_rotated(heads, rotation, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
-            vectors = locate(table, key, held, kv_head, KV_HEADS, BLOCK)
-            scores = score(q, pool, scales, vectors, held, live & held[None, :], scale, cap, HEAD)
+            offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
+            scores = score(q, pool, scales, offsets, held, live & held[None, :], scale, cap, HEAD)
             log_sum = tl.load(log_sums + row * (KV_HEADS * GROUP) + head, live, 0.0)
-            sampled += tl.sum(tl.exp2(scores - log_sum), 0)
+            received += tl.sum(tl.exp2(scores - log_sum), 0)
         sums = mass + tl.load(probe + PROBE_MASS) + key
-        tl.store(sums, tl.load(sums, held, 0.0) + sampled, held)
+        tl.store(sums, tl.load(sums, held, 0.0) + received, held)

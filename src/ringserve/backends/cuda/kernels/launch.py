@@ -1,9 +1,13 @@
-"""A kernel with its grid and its arguments."""
+"""A Triton kernel with its grid and its arguments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc
 
 
 @dataclass(slots=True)
@@ -23,10 +27,33 @@ class Launch:
             values = [self.arguments[name] for name in self.kernel.arg_names]
             self._again = partial(binary[(*self.grid, 1, 1)[:3]], *values)
 
+    def make_dependent(self) -> None:
+        """Use programmatic dependent launch (PDL), which needs sm_90."""
+        if "PDL" in self.arguments:
+            self.arguments |= {"PDL": True, "launch_pdl": True}
+
 
 def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> Launch:
+    if "PDL" in kernel.arg_names:
+        arguments["PDL"] = False
     # Triton's default for fused multiply-adds differs between its versions.
     return Launch(kernel, grid, arguments | {"enable_fp_fusion": True})
+
+
+def launch_with(
+    kernel: Any, grid: tuple[int, ...], common: dict[str, Any], /, **arguments: Any
+) -> Launch:
+    """Parameters that `arguments` lacks are taken from `common`, which may have others too."""
+    taken = {name: common[name] for name in kernel.arg_names if name in common}
+    return launch(kernel, grid, **taken | arguments)
+
+
+@triton.jit
+def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
+    """A kernel with a PDL argument calls this before it touches memory or returns."""
+    if PDL:
+        gdc.gdc_wait()
+        gdc.gdc_launch_dependents()
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,47 +1,155 @@
-"""The matmul for what cuBLAS lacks: block scales, int8 groups and FP8 weights alone."""
+"""The matmuls that cuBLAS lacks: block scales, int8 groups, FP8 weights alone, and experts."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch
+from ringserve.backends.cuda.choices import Tuning
+from ringserve.backends.cuda.kernels.launch import (
+    Launch,
+    ceil_div,
+    launch,
+    power_of_two,
+    wait_for_previous_kernel,
+)
 from ringserve.backends.cuda.kernels.numbers import widen
 from ringserve.backends.cuda.weights import DeviceMatrix
 
 _DEEPEST_TILE = 128  # bytes of a row; Hopper's FP8 sums lose bits if they run on for longer
 
 
+def tile_tokens(tokens: int) -> int:
+    return 16 if tokens <= 16 else 64 if tokens <= 64 else 128
+
+
+def tuning_case(kind: str, x: Tensor, weight: DeviceMatrix, tile: int) -> str:
+    outputs, inputs = weight.values.shape[-2:]
+    types = f"{weight.values.dtype} by {x.dtype}".replace("torch.", "")
+    return f"{kind} {outputs}x{inputs}, group {weight.group}, {types}, {tile} tokens"
+
+
 def matmul(
-    x: Tensor, x_scales: Tensor | None, weight: DeviceMatrix, out: Tensor, shared_memory: int
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: DeviceMatrix,
+    out: Tensor,
+    shared_memory: int,
+    tuning: Tuning,
 ) -> Launch:
     """out = x @ weight.T + bias. If x is codes, `x_scales` is [tokens, groups]."""
-    tokens, (outputs, inputs) = len(x), weight.values.shape
+    tile = tile_tokens(len(x))
+    arguments = _arguments("matmul", x, x_scales, weight, out, tile, shared_memory, tuning)
+    grid = ceil_div(len(x), tile), ceil_div(out.shape[1], arguments["TILE_OUTPUTS"])
+    return launch(scaled_matmul, grid, tokens=len(x), **arguments)
+
+
+def expert_matmul(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: DeviceMatrix,
+    out: Tensor,
+    shared_memory: int,
+    tuning: Tuning,
+    *,
+    order: Tensor,
+    offsets: Tensor,
+) -> Launch:
+    """Row p of `out` is for the p-th pair of a token and an expert; x has a row for either.
+
+    Expert e's pairs are order[offsets[e] : offsets[e + 1]].
+    """
+    pairs, experts = len(out), len(weight.values)
+    tile = 16 if pairs <= 16 * experts else 64
+    arguments = _arguments("experts", x, x_scales, weight, out, tile, shared_memory, tuning)
+    max_tiles = min(pairs, pairs // tile + experts)  # each expert's last tile may not be full
+    return launch(
+        grouped_matmul,
+        (max_tiles, ceil_div(out.shape[1], arguments["TILE_OUTPUTS"])),
+        order=order,
+        offsets=offsets,
+        EXPERTS=experts,
+        EXPERT_SPAN=power_of_two(experts),
+        PAIRS_PER_ROW=pairs // len(x),
+        **arguments,
+    )
+
+
+def _arguments(
+    kind: str,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: DeviceMatrix,
+    out: Tensor,
+    tile: int,
+    shared_memory: int,
+    tuning: Tuning,
+) -> dict[str, Any]:
+    outputs, inputs = weight.values.shape[-2:]
     depth = _DEEPEST_TILE // x.element_size()
     if weight.group < inputs:
         depth = min(depth, weight.group & -weight.group)  # no tile crosses a group's edge
-    tile_tokens = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
-    tile_outputs = 128 if tile_tokens == 128 else 64
-    stage = _DEEPEST_TILE * (tile_tokens + tile_outputs)
-    return launch(
-        scaled_matmul,
-        (ceil_div(tokens, tile_tokens), ceil_div(outputs, tile_outputs)),
-        x=x,
-        x_scales=x_scales,
-        weight=weight.values,
-        weight_scales=weight.scales,
-        bias=weight.bias,
-        out=out,
-        tokens=tokens,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        GROUP=weight.group,
-        TILE_TOKENS=tile_tokens,
-        TILE_OUTPUTS=tile_outputs,
-        DEPTH=depth,
-        num_warps=tile_outputs // 16,
-        # A few tokens are bound by memory, so they keep more tiles of weights on their way.
-        num_stages=min(6 if tile_tokens == 16 else 3, shared_memory // stage - 1),
+    # A few tokens are bound by memory, so they keep more tiles of weights on their way.
+    chosen = tuning.choose(
+        tuning_case(kind, x, weight, tile),
+        outputs=(128, 64) if tile == 128 else (64, 32, 128),
+        stages=(6, 4, 10) if tile == 16 else (3, 5),
     )
+    stage_bytes = _DEEPEST_TILE * (tile + chosen["outputs"])
+    return {
+        **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
+        **{"bias": weight.bias, "out": out, "OUTPUTS": outputs, "INPUTS": inputs},
+        **{"GROUP": weight.group, "TILE_TOKENS": tile, "TILE_OUTPUTS": chosen["outputs"]},
+        "DEPTH": depth,
+        "num_warps": chosen["outputs"] // 16,
+        "num_stages": min(chosen["stages"], shared_memory // stage_bytes - 1),
+    }
+
+
+@triton.jit
+def _multiply_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,  # of x, [1, tokens]
+    targets: tl.tensor,  # the addresses of their outputs
+    live: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    # The tile is [outputs, tokens]: wgmma needs 64 rows on its left, and a decode step has fewer.
+    output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    exists = output < OUTPUTS
+    groups = (INPUTS + GROUP - 1) // GROUP
+    total = tl.zeros((TILE_OUTPUTS, row.shape[1]), tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        k = first + tl.arange(0, DEPTH)
+        left = weight + (expert * OUTPUTS + output) * INPUTS + k[None, :]
+        a = tl.load(left, exists & (k[None, :] < INPUTS), 0.0)
+        b = tl.load(x + row * INPUTS + k[:, None], live & (k[:, None] < INPUTS), 0.0)
+        if x_scales is None:
+            part = tl.dot(widen(a, b.dtype), b, input_precision="ieee")
+        elif a.dtype == tl.uint8 or DEPTH < 32:  # the GPU has no 8-bit matmul for these
+            part = tl.dot(widen(a, tl.float16), widen(b, tl.float16))
+        else:
+            part = tl.dot(a, b).to(tl.float32)
+        group = first // GROUP
+        if weight_scales is not None:
+            own_scales = weight_scales + (expert * groups + group) * OUTPUTS
+            part *= tl.load(own_scales + output, exists, 0.0)
+        if x_scales is not None:
+            part *= tl.load(x_scales + row * groups + group, live, 0.0)
+        total += part
+    if bias is not None:
+        total += tl.load(bias + expert * OUTPUTS + output, exists, 0.0).to(tl.float32)
+    tl.store(targets + output, total.to(targets.dtype.element_ty), exists & live)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -59,31 +167,53 @@ def scaled_matmul(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    # The tile is [outputs, tokens]: wgmma needs 64 rows on its left, and a decode step has fewer.
-    token = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
-    output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
-    total = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        k = first + tl.arange(0, DEPTH)
-        left = weight + output * INPUTS + k[None, :]
-        right = x + token * INPUTS + k[:, None]
-        a = tl.load(left, (output < OUTPUTS) & (k[None, :] < INPUTS), 0.0)
-        b = tl.load(right, (token < tokens) & (k[:, None] < INPUTS), 0.0)
-        if x_scales is None:
-            part = tl.dot(widen(a, b.dtype), b, input_precision="ieee")
-        elif a.dtype == tl.uint8 or DEPTH < 32:  # the GPU has no 8-bit product for these
-            part = tl.dot(widen(a, tl.float16), widen(b, tl.float16))
-        else:
-            part = tl.dot(a, b).to(tl.float32)
-        group = first // GROUP
-        if weight_scales is not None:
-            part *= tl.load(weight_scales + group * OUTPUTS + output, output < OUTPUTS, 0.0)
-        if x_scales is not None:
-            groups = (INPUTS + GROUP - 1) // GROUP
-            part *= tl.load(x_scales + token * groups + group, token < tokens, 0.0)
-        total += part
-    if bias is not None:
-        total += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
-    live = (output < OUTPUTS) & (token < tokens)
-    tl.store(out + token * OUTPUTS + output, total.to(out.dtype.element_ty), live)
+    wait_for_previous_kernel(PDL)
+    row = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
+    _multiply_tile(
+        x, x_scales, weight, weight_scales, bias, 0, row, out + row * OUTPUTS, row < tokens,
+        OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH,
+    )  # fmt: skip
+
+
+@triton.jit
+def grouped_matmul(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERT_SPAN: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The experts' tiles are numbered in a row. The grid has room for the most there can be."""
+    wait_for_previous_kernel(PDL)
+    e, tile = tl.arange(0, EXPERT_SPAN), tl.program_id(0)
+    counts = tl.load(offsets + e + 1, e < EXPERTS, 0) - tl.load(offsets + e, e < EXPERTS, 0)
+    tiles = (counts + TILE_TOKENS - 1) // TILE_TOKENS
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32), 0)
+    if expert >= EXPERTS:
+        return
+    first = (
+        tl.load(offsets + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * TILE_TOKENS
+    )
+    index = first + tl.arange(0, TILE_TOKENS)[None, :]
+    live = index < tl.load(offsets + expert + 1)
+    pair = tl.load(order + index, live, 0).to(tl.int64)
+    _multiply_tile(
+        x, x_scales, weight, weight_scales, bias, expert.to(tl.int64), pair // PAIRS_PER_ROW,
+        out + pair * OUTPUTS, live, OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH,
+    )  # fmt: skip

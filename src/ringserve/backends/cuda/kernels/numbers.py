@@ -1,7 +1,7 @@
 """Number formats inside kernels.
 
-A pointer's type names its format. FP8 is always written through uint8. It is read as float8e4nv
-where the GPU converts it (sm_89 and later), and through uint8 elsewhere.
+A pointer's type names its format. FP8 is float8e4nv where the GPU converts it (sm_89 and later).
+Elsewhere it is uint8, and is converted here bit by bit.
 """
 
 import triton
@@ -11,6 +11,8 @@ from ringserve.backends import protocol
 
 FP8_MAX = tl.constexpr(protocol.FP8_MAX)
 INFINITY = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet stays a number
 _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 
@@ -34,6 +36,8 @@ def encode(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if tl.int8 == FORMAT:
         # The sum's last bit is worth 1, so the addition does the rounding.
         codes = (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    elif tl.float8e4nv == FORMAT:
+        codes = x  # the hardware's conversion rounds to even, saturates, and keeps NaN
     else:
         size = tl.minimum(tl.abs(x), FP8_MAX)
         bits = size.to(tl.int32, bitcast=True)

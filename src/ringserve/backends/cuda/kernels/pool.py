@@ -1,7 +1,6 @@
-"""Addresses in the pool, and the kernels that edit it.
+"""The kernels that edit the pool, whose layout `cache.py` describes.
 
-The pool is [layer, block, key or value, KV head, slot of the block, head size], so one head's keys
-in a block are contiguous. An int8 pool's scales have the same shape with a head size of 1.
+Offsets into the pool have 64 bits, because one layer of a large pool holds more than 2^31 numbers.
 """
 
 import triton
@@ -14,22 +13,22 @@ _ZERO_TILE = 4096
 
 
 def zero(pool: Tensor, blocks: Tensor) -> Launch:
-    size = pool.stride(1)
+    planes, num_blocks, size = pool.shape
     tile = min(_ZERO_TILE, power_of_two(size))
     return launch(
         zero_blocks,
-        (len(blocks), len(pool), ceil_div(size, tile)),
+        (len(blocks), planes, ceil_div(size, tile)),
         pool=pool,
         blocks=blocks,
-        num_blocks=pool.shape[1],
+        num_blocks=num_blocks,
         SIZE=size,
         TILE=tile,
     )
 
 
-def copy(pool: Tensor, pairs: Tensor) -> Launch:
+def copy(pool: Tensor, layers: int, pairs: Tensor) -> Launch:
     """`pairs` is [pairs, source slot or target slot]."""
-    layers, num_blocks, _, kv_heads, block_size, head_size = pool.shape
+    _, plane_layers, num_blocks, _, kv_heads, block_size, head_size = pool.shape
     return launch(
         copy_slots,
         (layers,),
@@ -37,6 +36,9 @@ def copy(pool: Tensor, pairs: Tensor) -> Launch:
         pairs=pairs,
         count=len(pairs),
         num_blocks=num_blocks,
+        PLANE_LAYERS=plane_layers,
+        LAYER_STRIDE=pool.stride(1),
+        BLOCK_STRIDE=pool.stride(2),
         KV_HEADS=kv_heads,
         BLOCK=block_size,
         HEAD=head_size,
@@ -46,18 +48,17 @@ def copy(pool: Tensor, pairs: Tensor) -> Launch:
 
 
 @triton.jit
-def vector_index(
+def vector_offsets(
     block: tl.tensor,
     within: tl.tensor,
     head: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Where a key lies in its layer, in vectors; its value is that of head + KV_HEADS.
-
-    It has 64 bits, because one layer of a large pool holds more than 2^31 numbers.
-    """
-    return (block.to(tl.int64) * (2 * KV_HEADS) + head) * BLOCK + within
+    HEAD: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The offsets of a key and of its int8 scale in their layer. Its value has head + KV heads."""
+    block, vector = block.to(tl.int64), head * BLOCK + within
+    return block * BLOCK_STRIDE + vector * HEAD, block * (BLOCK_STRIDE // 4) + vector
 
 
 @triton.jit(do_not_specialize=["num_blocks"])
@@ -79,18 +80,22 @@ def copy_slots(
     pairs: tl.tensor,
     count: tl.tensor,
     num_blocks: tl.tensor,
+    PLANE_LAYERS: tl.constexpr,
+    LAYER_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    first_block = tl.program_id(0).to(tl.int64) * num_blocks
+    layer = tl.program_id(0).to(tl.int64)
+    pool += layer // PLANE_LAYERS * num_blocks * BLOCK_STRIDE + layer % PLANE_LAYERS * LAYER_STRIDE
     head, d = tl.arange(0, HEADS)[:, None], tl.arange(0, SPAN)[None, :]
     live = (head < 2 * KV_HEADS) & (d < HEAD)
-    for pair in range(count):  # in order, since a run may move down over itself
+    for pair in range(count):  # in order, since the sources and targets may overlap
         source, target = tl.load(pairs + 2 * pair), tl.load(pairs + 2 * pair + 1)
-        old = vector_index(first_block + source // BLOCK, source % BLOCK, head, KV_HEADS, BLOCK)
-        new = vector_index(first_block + target // BLOCK, target % BLOCK, head, KV_HEADS, BLOCK)
-        tl.store(pool + new * HEAD + d, tl.load(pool + old * HEAD + d, live), live)
+        old = vector_offsets(source // BLOCK, source % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD)[0]
+        new = vector_offsets(target // BLOCK, target % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD)[0]
+        tl.store(pool + new + d, tl.load(pool + old + d, live), live)
         tl.debug_barrier()

@@ -38,7 +38,7 @@ TILE_PARTIAL = constexpr(7)  # where its result goes if SPLITS > 1
 TILE_SIZE = constexpr(8)
 
 # One token of a short chunk, whose partial results may have to be merged.
-MERGE_SPLITS = constexpr(0)  # their number; below 2 there is nothing to do
+MERGE_SPLITS = constexpr(0)  # their number: 0 in padding, and 1 if there is nothing to merge
 MERGE_PARTIAL = constexpr(1)  # the first of them
 MERGE_PLACE = constexpr(2)  # in its tile
 MERGE_ROW = constexpr(3)  # in the step

@@ -6,9 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ringserve.backends.cuda.cache import PagedKvCache
-from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch, power_of_two
+from ringserve.backends.cuda.kernels.launch import (
+    Launch,
+    ceil_div,
+    launch,
+    power_of_two,
+    wait_for_previous_kernel,
+)
 from ringserve.backends.cuda.kernels.numbers import encode, scale_for
-from ringserve.backends.cuda.kernels.pool import vector_index
+from ringserve.backends.cuda.kernels.pool import vector_offsets
 from ringserve.backends.cuda.kernels.records import TOKEN_ROPE_ROW, TOKEN_SIZE, TOKEN_SLOT
 from ringserve.backends.protocol import AttentionLayer
 
@@ -23,13 +29,14 @@ def store(
     records: Tensor,
     rotary: int,
 ) -> Launch:
-    layout = cache.layout
-    pool, scales = cache.layer(layer.index)
+    pool, scales = cache.layer(layer)
+    _, _, kv_heads, block_size, head_size = pool.shape
     return launch(
         rope_and_store,
-        (ceil_div(len(qkv) * layout.num_kv_heads, _HEADS_IN_TILE), 2),
+        (ceil_div(len(qkv) * kv_heads, _HEADS_IN_TILE), 2),
         qkv=qkv,
         key_norm=layer.key_norm,
+        value_norm=layer.value_norm,
         eps=float(layer.norm_eps),
         angles=inputs.view(torch.float32),
         records=records,
@@ -39,11 +46,12 @@ def store(
         value_scale=float(layer.value_scale),
         tokens=len(qkv),
         HEADS=layer.num_heads,
-        KV_HEADS=layout.num_kv_heads,
-        HEAD=layout.head_size,
-        SPAN=power_of_two(layout.head_size),
+        KV_HEADS=kv_heads,
+        HEAD=head_size,
+        SPAN=power_of_two(head_size),
         ROTARY=rotary,
-        BLOCK=layout.block_size,
+        BLOCK=block_size,
+        BLOCK_STRIDE=pool.stride(0),
         ROWS=_HEADS_IN_TILE,
     )
 
@@ -78,16 +86,18 @@ def load_rotated(
 ) -> tl.tensor:
     """Rotate the vectors at `heads`, times `weight` if there is one. Pointers are [rows, 1]."""
     d = tl.arange(0, SPAN)[None, :]
-    partner = (d + ROTARY // 2) % ROTARY
-    turns = live & (d < ROTARY)
     x = tl.load(heads + d, live & (d < HEAD), 0.0).to(tl.float32)
-    other = tl.load(heads + partner, turns, 0.0).to(tl.float32)
     if weight is not None:
         x *= tl.load(weight + d, d < HEAD, 0.0)
-        other *= tl.load(weight + partner)
-    cos = tl.load(angles + d % (ROTARY // 2), turns, 1.0)
-    sin = tl.load(angles + d % (ROTARY // 2) + ROTARY // 2, turns, 0.0)
-    return x * cos + tl.where(d < ROTARY // 2, -other, other) * sin
+    if ROTARY > 0:  # 0 in a layer without RoPE
+        partner, turns = (d + ROTARY // 2) % ROTARY, live & (d < ROTARY)
+        other = tl.load(heads + partner, turns, 0.0).to(tl.float32)
+        if weight is not None:
+            other *= tl.load(weight + partner)
+        cos = tl.load(angles + d % (ROTARY // 2), turns, 1.0)
+        sin = tl.load(angles + d % (ROTARY // 2) + ROTARY // 2, turns, 0.0)
+        x = x * cos + tl.where(d < ROTARY // 2, -other, other) * sin
+    return x
 
 
 @triton.jit
@@ -99,6 +109,7 @@ def _inverse_rms(x: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
 def rope_and_store(
     qkv: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
     records: tl.tensor,
@@ -113,8 +124,11 @@ def rope_and_store(
     SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel(PDL)
     is_key = tl.program_id(1) == 0
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head = row // KV_HEADS, row % KV_HEADS + tl.program_id(1) * KV_HEADS
@@ -129,17 +143,21 @@ def rope_and_store(
         if key_norm is not None:
             keys *= _inverse_rms(x, eps, HEAD)
         x = keys
+    elif value_norm is not None:
+        x *= _inverse_rms(x, eps, HEAD) * tl.load(value_norm + d, d < HEAD, 0.0)
 
-    index = vector_index(slot // BLOCK, slot % BLOCK, head, KV_HEADS, BLOCK)
+    offset, scale_offset = vector_offsets(
+        slot // BLOCK, slot % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD
+    )
     if scales is not None:
         scale = scale_for(x, 1, tl.int8, None)
-        tl.store(scales + index, scale, live)
+        tl.store(scales + scale_offset, scale, live)
         stored = encode(x, scale, tl.int8)
-    elif pool.dtype.element_ty == tl.uint8:
-        stored = encode(x, tl.where(is_key, key_scale, value_scale), tl.uint8)
+    elif pool.dtype.element_ty.primitive_bitwidth == 8:
+        stored = encode(x, tl.where(is_key, key_scale, value_scale), pool.dtype.element_ty)
     else:
         stored = x.to(pool.dtype.element_ty)
-    tl.store(pool + index * HEAD + d, stored, live & (d < HEAD))
+    tl.store(pool + offset + d, stored, live & (d < HEAD))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -154,7 +172,9 @@ def norm_queries(
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     d = tl.arange(0, SPAN)[None, :]
     live = (row // HEADS < tokens) & (d < HEAD)

@@ -1,4 +1,4 @@
-"""Kernels over whole rows of activations: gather, add-norm, the gated activation, quantising.
+"""Kernels over whole rows of activations: gather, add, add-norm, the gated activation, quantising.
 
 A tile is [rows, groups, numbers of a group], so that a kernel can quantise its result for the
 next matmul, by token or by group, while it is still in registers.
@@ -11,8 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch, power_of_two
+from ringserve.backends.cuda.kernels.launch import (
+    Launch,
+    ceil_div,
+    launch,
+    power_of_two,
+    wait_for_previous_kernel,
+)
 from ringserve.backends.cuda.kernels.numbers import encode, scale_for
+from ringserve.backends.protocol import Activation, ClampedSwiglu
 
 _SMALLEST_TILE = 2048  # numbers; narrow rows share a program
 
@@ -21,7 +28,7 @@ _SMALLEST_TILE = 2048  # numbers; narrow rows share a program
 class Encoding:
     """Where activations go as 8-bit codes, and under which scales."""
 
-    codes: Tensor  # [rows, width]: int8, or uint8 for FP8
+    codes: Tensor  # [rows, width]: int8 or FP8
     scales: Tensor  # float32 [rows, groups]
     group: int
     static_scale: float | None
@@ -37,9 +44,15 @@ def gather(
     scales: Tensor | None = None,
     group: int | None = None,
     sampled: Tensor | None = None,
+    vocabulary: range | None = None,
 ) -> Launch:
-    """out[r] = table[ids[r]] * factor. An id ~i means sampled[i]. `scales` is [groups, ids]."""
-    grid, tile = _tiling(out, group)
+    """out[r] = table[ids[r]] * factor, where `scales` is [groups, ids].
+
+    The placeholder id ~i stands for the token sampled[i]. If the table has only a rank's part of
+    the `vocabulary`, the row after that part stands for every other token.
+    """
+    vocabulary = vocabulary or range(len(table))
+    grid, tile = tiling(out, group)
     return launch(
         gather_rows,
         grid,
@@ -49,6 +62,8 @@ def gather(
         sampled=sampled,
         out=out,
         factor=float(factor),
+        FIRST_ID=0 if sampled is None else vocabulary.start,
+        NUM_IDS=0 if sampled is None else len(vocabulary),
         ID_STRIDE=ids.stride(0),
         SAMPLED_STRIDE=0 if sampled is None else sampled.stride(0),
         SCALE_STRIDE=0 if scales is None else scales.stride(0),
@@ -66,38 +81,47 @@ def add_norm(
     encoding: Encoding | None = None,
 ) -> Launch:
     inputs = {"x": x, "residual": residual, "weight": weight, "eps": float(eps), "total": total}
-    return _emitting(add_norm_rows, out, encoding, inputs)
+    return _quantizing(add_norm_rows, out, encoding, inputs)
 
 
-def gate(both: Tensor, activation: str, out: Tensor, encoding: Encoding | None = None) -> Launch:
-    """`both` holds the gate's columns, then the up projection's."""
-    return _emitting(gate_rows, out, encoding, {"both": both, "GELU": activation == "gelu_tanh"})
+def add(x: Tensor, y: Tensor, factor: float, out: Tensor) -> Launch:
+    grid, tile = tiling(out, None)
+    return launch(add_rows, grid, x=x, y=y, factor=float(factor), out=out, **tile)
+
+
+def gate(
+    gates: Tensor,
+    ups: Tensor,
+    activation: Activation | ClampedSwiglu,
+    out: Tensor,
+    encoding: Encoding | None = None,
+) -> Launch:
+    inputs: dict[str, Any] = {"gates": gates, "ups": ups, "alpha": 1.0, "limit": None}
+    inputs |= {"GATE_STRIDE": gates.stride(0), "UP_STRIDE": ups.stride(0)}
+    if isinstance(activation, ClampedSwiglu):
+        inputs |= {"alpha": float(activation.alpha), "limit": float(activation.limit)}
+    return _quantizing(gate_rows, out, encoding, inputs | {"GELU": activation == "gelu_tanh"})
 
 
 def convert(x: Tensor, out: Tensor | None, encoding: Encoding | None) -> Launch:
-    return _emitting(convert_rows, out, encoding, {"x": x})
+    return _quantizing(convert_rows, out, encoding, {"x": x})
 
 
-def _emitting(
+def _quantizing(
     kernel: Any, out: Tensor | None, encoding: Encoding | None, inputs: dict[str, Any]
 ) -> Launch:
     target = encoding.codes if encoding else out
     assert target is not None
-    grid, tile = _tiling(target, encoding.group if encoding else None)
-    return launch(
-        kernel,
-        grid,
-        out=out,
-        codes=encoding.codes if encoding else None,
-        scales=encoding.scales if encoding else None,
-        static_scale=encoding.static_scale if encoding else None,
-        bound=encoding.bound if encoding else None,
-        **inputs,
-        **tile,
-    )
+    grid, tile = tiling(target, encoding.group if encoding else None)
+    return launch(kernel, grid, out=out, **encoding_arguments(encoding), **inputs, **tile)
 
 
-def _tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
+def encoding_arguments(encoding: Encoding | None) -> dict[str, Any]:
+    names = "codes", "scales", "static_scale", "bound"
+    return {name: getattr(encoding, name, None) for name in names}
+
+
+def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
     rows, width = out.shape
     group = min(group or width, width)
     groups, span = power_of_two(ceil_div(width, group)), power_of_two(group)
@@ -110,7 +134,8 @@ def _tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]
 
 
 @triton.jit
-def _places(
+def tile_indices(
+    tile: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -118,8 +143,8 @@ def _places(
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's rows, groups and columns, and which of their crossings exist."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    """A tile's rows, groups and columns, and which of its elements exist."""
+    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     group = tl.arange(0, GROUPS)[None, :, None]
     within = tl.arange(0, SPAN)[None, None, :]
     column = group * GROUP + within
@@ -127,20 +152,20 @@ def _places(
 
 
 @triton.jit
-def _emit(
+def store_tile(
     y: tl.tensor,
     out: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     static_scale: tl.tensor,
     bound: tl.tensor,
-    places: tl.tuple,
+    indices: tl.tuple,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     """Write a tile, which is zero where it does not exist, as numbers, as codes or as both."""
-    row, group, column, live = places
+    row, group, column, live = indices
     if out is not None:
         tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), live)
     if codes is not None:
@@ -162,6 +187,8 @@ def gather_rows(
     out: tl.tensor,
     factor: tl.tensor,
     rows: tl.tensor,
+    FIRST_ID: tl.constexpr,
+    NUM_IDS: tl.constexpr,
     ID_STRIDE: tl.constexpr,
     SAMPLED_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
@@ -170,12 +197,17 @@ def gather_rows(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    row, group, column, live = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    wait_for_previous_kernel(PDL)
+    row, group, column, live = tile_indices(
+        tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN
+    )
     index = tl.load(ids + row * ID_STRIDE, row < rows, 0)
     if sampled is not None:
-        carried = tl.load(sampled + (-1 - index) * SAMPLED_STRIDE, index < 0, 0)
-        index = tl.where(index < 0, tl.maximum(carried, 0), index)
+        token = tl.load(sampled + (-1 - index) * SAMPLED_STRIDE, index < 0, 0)
+        own = tl.maximum(token, 0) - FIRST_ID  # a failed sample is -1, and its step is discarded
+        index = tl.where(index < 0, tl.where((own >= 0) & (own < NUM_IDS), own, NUM_IDS), index)
     y = tl.load(table + index.to(tl.int64) * WIDTH + column, live, 0.0).to(tl.float32)
     if scales is not None:
         exists = (row < rows) & (group * GROUP < WIDTH)
@@ -201,21 +233,28 @@ def add_norm_rows(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    places = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
-    row, _, column, live = places
+    wait_for_previous_kernel(PDL)
+    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    row, _, column, live = indices
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)
     tl.store(total + row * WIDTH + column, y, live)
     squares = tl.sum(tl.sum(y * y, 2, keep_dims=True), 1, keep_dims=True)
     y *= tl.rsqrt(squares / WIDTH + eps) * tl.load(weight + column, column < WIDTH, 0.0)
-    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
+    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def gate_rows(
-    both: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     GELU: tl.constexpr,
     out: tl.tensor,
     codes: tl.tensor,
@@ -228,15 +267,20 @@ def gate_rows(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    places = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
-    row, _, column, live = places
-    x = tl.load(both + row * (2 * WIDTH) + column, live, 0.0).to(tl.float32)
-    up = tl.load(both + row * (2 * WIDTH) + WIDTH + column, live, 0.0).to(tl.float32)
-    # Both are x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    opening = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x
-    y = x / (1 + tl.exp(-opening)) * up
-    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
+    wait_for_previous_kernel(PDL)
+    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    row, _, column, live = indices
+    x = tl.load(gates + row * GATE_STRIDE + column, live, 0.0).to(tl.float32)
+    up = tl.load(ups + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
+    if limit is not None:  # tl.minimum would turn NaN into a number
+        x = tl.where(x > limit, limit, x)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+    # GELU too is x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x * alpha
+    y = x / (1 + tl.exp(-logit)) * up
+    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -253,8 +297,31 @@ def convert_rows(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    places = _places(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
-    row, _, column, live = places
+    wait_for_previous_kernel(PDL)
+    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    row, _, column, live = indices
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
-    _emit(y, out, codes, scales, static_scale, bound, places, rows, WIDTH, GROUP)
+    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_rows(
+    x: tl.tensor,
+    y: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_previous_kernel(PDL)
+    row, _, column, live = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    total = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
+    total += tl.load(y + row * WIDTH + column, live, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, total * factor, live)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ringserve.backends.cuda.kernels.numbers import INFINITY, soft_cap, widen
-from ringserve.backends.cuda.kernels.pool import vector_index
+from ringserve.backends.cuda.kernels.numbers import INFINITY, LOG2_E, soft_cap, widen
+from ringserve.backends.cuda.kernels.pool import vector_offsets
 from ringserve.backends.cuda.kernels.records import (
     SEGMENT_INDEX,
     SEGMENT_KEYS,
@@ -16,8 +16,6 @@ from ringserve.backends.cuda.kernels.records import (
     SEGMENT_SLOTS,
     SEGMENT_TABLE,
 )
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -51,15 +49,16 @@ def locate(
     key: tl.tensor,
     held: tl.tensor,
     kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The keys' vectors in the pool. A segment goes round its ring at most once."""
+    HEAD: tl.constexpr,
+) -> tl.tuple:
+    """The offsets of the keys and of their scales. A segment goes round its ring at most once."""
     blocks, first_index, slots = table
     index = first_index + key
     index = tl.where(index < slots, index, index - slots)
     block = tl.load(blocks + index // BLOCK, held, 0)
-    return vector_index(block, index % BLOCK, kv_head, KV_HEADS, BLOCK)
+    return vector_offsets(block, index % BLOCK, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
 
 
 @triton.jit
@@ -72,9 +71,7 @@ def load_vectors(
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     d = tl.arange(0, SPAN)[None, :]
-    return widen(
-        tl.load(pool + vectors[:, None] * HEAD + d, held[:, None] & (d < HEAD), 0.0), DTYPE
-    )
+    return widen(tl.load(pool + vectors[:, None] + d, held[:, None] & (d < HEAD), 0.0), DTYPE)
 
 
 @triton.jit
@@ -82,7 +79,7 @@ def score(
     queries: tl.tensor,
     pool: tl.tensor,
     scales: tl.tensor,
-    vectors: tl.tensor,
+    offsets: tl.tuple,
     held: tl.tensor,
     seen: tl.tensor,
     scale: tl.tensor,
@@ -90,12 +87,12 @@ def score(
     HEAD: tl.constexpr,
 ) -> tl.tensor:
     """[queries, keys] as exponents of 2, and -inf where a key is not seen."""
-    keys = load_vectors(pool, vectors, held, queries.dtype, HEAD, queries.shape[1])
+    keys = load_vectors(pool, offsets[0], held, queries.dtype, HEAD, queries.shape[1])
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if scales is not None:
-        scores *= tl.load(scales + vectors, held, 0.0)[None, :]
+        scores *= tl.load(scales + offsets[1], held, 0.0)[None, :]
     if cap is None:
-        scores *= scale * _LOG2_E
+        scores *= scale * LOG2_E
     else:
-        scores = soft_cap(scores * scale, cap) * _LOG2_E
+        scores = soft_cap(scores * scale, cap) * LOG2_E
     return tl.where(seen, scores, -INFINITY)
