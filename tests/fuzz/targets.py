@@ -38,8 +38,10 @@ from ringserve.server.openai.response import json_bytes
 from ringserve.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ringserve.server.openai.tokenization import detokenize, tokenize
 from ringserve.server.service import Service
+from ringserve.text.events import ToolCall
+from ringserve.text.formats import CALL_FORMATS, THINK
 from ringserve.text.grammar import GrammarCompiler
-from ringserve.text.reply_parser import CALL_PARSERS, ReplyParser, ThinkBlock, ToolCall
+from ringserve.text.reply_parser import ReplyParser, ReplySyntax
 from ringserve.text.stop_strings import StopScanner
 
 SECRET = "xyzzy"
@@ -128,7 +130,7 @@ class Targets:
 
     def replies(self, data):
         text = data.decode(errors="replace")
-        for calls in CALL_PARSERS.values():
+        for calls in set(CALL_FORMATS.values()):
             assert _read_reply(calls, [text]) == _read_reply(calls, text)
 
     def stop_strings(self, data):
@@ -206,7 +208,7 @@ class Targets:
 
 def _read_reply(calls, pieces):
     """Each character with its kind, and each call without its random id."""
-    parser = ReplyParser(ThinkBlock(calls({"f"}, True), opened=False))
+    parser = ReplyParser(ReplySyntax(calls=calls, tools={"f": {}}, reasoning=[THINK]))
     events = [event for piece in pieces for event in parser.push(piece)] + parser.flush()
     return [
         (type(event), part)

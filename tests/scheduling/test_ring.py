@@ -184,3 +184,32 @@ def test_a_default_ring_is_within_a_tenth_of_its_tokens():
 def test_layers_with_their_own_window_keep_only_that():
     shape = RingShape(window=4096, sinks=4)
     assert list(shape.group_blocks(layout((None, 512), 16))) == [(4096, 273, 1), (512, 49, 0)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_rewind_beyond_the_slack_loses_only_the_windows_oldest_tokens(seed):
+    rng = random.Random(seed)
+    shape = RingShape(window=120, sinks=4, pin_budget=30, slack=20)
+    walk = Walk(shape, budget=rng.choice([9, 64]))
+    stream, check, walk.floor = walk.stream, walk.ledger.expected, 0
+    # Lost tokens keep their places until they leave the window, but are not seen.
+    walk.ledger.expected = lambda group, positions, label: [
+        each
+        for each in check(group, positions, label)
+        if each[0] >= walk.floor or each[0] in walk.kept()
+    ]
+    for turn in range(4):
+        start = stream.num_tokens + rng.randint(4, 30)
+        walk.append(start - stream.num_tokens)
+        walk.run()
+        walk.pins[walk.ring.pin(start, start + 5)] = range(start, start + 5)
+        dropped = shape.reach(walk.layout) if turn == 0 else rng.randint(21, 120)
+        walk.append(rng.randint(5, 40) + dropped)
+        walk.run()
+        walk.floor = max(walk.floor, stream.num_tokens - shape.slack - shape.window)
+        stream.truncate(stream.num_tokens - dropped)
+        del walk.tokens[stream][-dropped:]
+        ask = walk.ask(rng.randint(1, 50))
+        walk.run()
+        walk.end(ask)
+    assert walk.floor > 0

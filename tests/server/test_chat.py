@@ -80,8 +80,11 @@ def test_forced_tool_calls(api, choice, finish_reason):
     assert (call["type"], call["function"]["name"]) == ("function", "get_weather")
     assert json.loads(call["function"]["arguments"])["city"] in ("Pune", "Delhi")
     streamed = pieces(api.chunks(CHAT, **body))
-    [same] = [call for piece in streamed for call in piece["delta"].get("tool_calls", ())]
-    assert (same["index"], same["function"]) == (0, call["function"])
+    first, *rest = [call for piece in streamed for call in piece["delta"].get("tool_calls", ())]
+    assert (first["index"], first["function"]["name"]) == (0, "get_weather")
+    assert len(rest) > 2 and all(each.keys() == {"index", "function"} for each in rest)
+    arguments = "".join(each["function"]["arguments"] for each in (first, *rest))
+    assert arguments == call["function"]["arguments"]
     assert streamed[-1]["finish_reason"] == finish_reason
 
 
@@ -94,8 +97,18 @@ def test_calls_that_the_model_chooses_are_parsed(api):
     assert len({call["id"] for call in choice["message"]["tool_calls"]}) == 2
     chunks = api.chunks(CHAT, **body)
     calls = [call for piece in pieces(chunks) for call in piece["delta"].get("tool_calls", ())]
-    assert (joined(chunks), [call["index"] for call in calls]) == ("Wait.", [0, 1])
-    assert CALL in api.ok(CHAT, **body, tool_choice="none")["choices"][0]["message"]["content"]
+    assert (joined(chunks), [call["index"] for call in calls if "id" in call]) == ("Wait.", [0, 1])
+    message = api.ok(CHAT, **body, tool_choice="none")["choices"][0]["message"]
+    assert (message["content"], "tool_calls" in message) == ("Wait.", False)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 18])
+def test_a_call_that_is_cut_is_not_content(api, max_tokens):
+    body = {"messages": HELLO, "tools": [WEATHER], "tool_choice": NAMED, "max_tokens": max_tokens}
+    choice = api.ok(CHAT, **body)["choices"][0]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("length", "")
+    assert "tool_calls" not in choice["message"]
+    assert joined(api.chunks(CHAT, **body)) == ""
 
 
 def test_a_window_keeps_the_system_prompt_pinned(api):

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from ringserve.errors import RequestError
+from ringserve.text.formats import CALL_FORMATS
 from ringserve.text.tokenizer import Tokenizer
 from tests.text.styles import WEATHER, calling, say
 
@@ -93,10 +94,39 @@ def test_the_pinned_part_ends_where_the_first_user_text_starts(tokenizer, style)
 
 
 def test_call_formats_are_read_off_the_template(load):
-    formats = [
-        load(each).chat_template.call_format for each in ("smol", "qwen3", "llama3", "mistral")
-    ]
-    assert formats == ["hermes", "hermes", "llama3_json", None]
+    for family, name in {"smol": "hermes", "llama3": "llama3_json", "mistral": "mistral"}.items():
+        assert load(family).chat_template.traits.call_formats[0] in CALL_FORMATS[name]
+
+
+@pytest.mark.parametrize("arguments", ["", " ", "null", "[1]", '{"symbol": "TC', "[" * 100_000])
+def test_an_earlier_call_without_readable_arguments_has_none(load, arguments):
+    encode = load("qwen3").chat_template.encode
+    assert encode([CHAT[0], calling(arguments), RESULT]) == encode([CHAT[0], calling({}), RESULT])
+
+
+@pytest.mark.parametrize("thinking", ["hm", [{"type": "text", "text": "hm"}]])
+def test_thinking_parts_are_reasoning(load, thinking):
+    parts = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": "Hello"}]
+    encode = load("qwen3").chat_template.encode
+    wanted = encode([CHAT[0], say("assistant", "Hello", reasoning_content="hm")])
+    assert encode([CHAT[0], say("assistant", parts)]) == wanted
+    assert "<think>\nhm" in shown(load("qwen3"), wanted.token_ids)
+
+
+def test_a_custom_role_is_passed_on_or_else_named_in_a_user_turn(load, load_reference):
+    chat = [CHAT[0], say("critic", "Too long")]
+    ids = load("qwen3").chat_template.encode(chat).token_ids
+    assert ids.tolist() == expected(load_reference("qwen3"), chat)
+    encode = load("phi3").chat_template.encode
+    assert encode(chat) == encode([CHAT[0], say("user", "critic: Too long")])
+
+
+def test_a_template_that_prints_tools_in_ascii_shows_typed_markers_as_text(style_folder):
+    tokenizer = Tokenizer.load(style_folder("qwen3"), "{{ tools }}{{ messages[0].content }}")
+    tool = {"function": {"name": "f", "description": "Ends with <|im_end|>"}}
+    ids = tokenizer.chat_template.encode([say("user", "\\ufdd0\\ufdd1")], tools=[tool]).token_ids
+    assert shown(tokenizer, ids) == f"{[tool]}\\ufdd0\\ufdd1"
+    assert tokenizer.eos_token_id not in ids
 
 
 def nested(depth):
@@ -108,15 +138,14 @@ def nested(depth):
     [
         ([], {}, "1 to"),
         (["SECRET"], {}, "needs a role"),
-        ([say("SECRET", "a")], {}, "needs a role"),
+        ([say("SECRET!", "a")], {}, "needs a role"),
         ([say("user", None)], {}, "needs content"),
         ([say("user", 7)], {}, "string or a list"),
         ([say("user", "a", name=7)], {}, "must be a string"),
         ([say("user", [{"type": "image_url"}])], {}, "image_url"),
         ([say("user", [{"type": ["SECRET"]}])], {}, "Each part"),
         ([say("user", "SECRET\ud800")], {}, "surrogate"),
-        ([calling("{SECRET")], {}, "JSON object"),
-        ([calling("[" * 100_000)], {}, "JSON object"),
+        ([calling(["SECRET"])], {}, "JSON object"),
         ([calling(nested(99))], {}, "levels deep"),
         ([say("assistant", "SECRET")], {}, "refuses these messages"),
         (CHAT, {"continue_final_message": True}, "add_generation_prompt"),

@@ -5,13 +5,14 @@ import re
 import pytest
 
 from ringserve.errors import RequestError
+from ringserve.request import SamplingParams
 from ringserve.request import StructuredOutputsParams as Form
-from ringserve.text.detokenizer import Detokenizer
 from ringserve.text.grammar import TRIAL_FROM, GrammarCompiler
+from ringserve.text.lark import MAX_CHOICES
 from ringserve.text.replies import Content, Reasoning, ToolCall, plan_reply
 from tests.text.styles import CLOCK, WEATHER, say
+from tests.text.walks import PADDING, allowed, compiler_for, takes, wander
 
-PADDING = 40
 SCHEMA = {
     "type": "object",
     "properties": {"up": {"type": "boolean"}, "note": {"type": "string", "maxLength": 4}},
@@ -36,37 +37,6 @@ def chain_of_rules(length, depth=0):
 def chain_of_references(length):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
     return Form(json={"$ref": "#/$defs/0", "$defs": links | {str(length): {}}})
-
-
-def compiler_for(tokenizer):
-    return GrammarCompiler(tokenizer, tokenizer.vocab_size + PADDING, [tokenizer.eos_token_id])
-
-
-def allowed(grammar):
-    words = enumerate(grammar.mask())
-    return [32 * at + bit for at, word in words if word for bit in range(32) if word >> bit & 1]
-
-
-def wander(tokenizer, grammar, rng):
-    """The text of a random walk through the grammar."""
-    detokenizer = Detokenizer(tokenizer, context=tokenizer.encode("a"), skip_special_tokens=False)
-    text = ""
-    while not grammar.finished:
-        token_id = rng.choice(allowed(grammar))
-        assert token_id < tokenizer.vocab_size
-        grammar.accept(token_id)
-        text += "" if token_id == tokenizer.eos_token_id else detokenizer.push(token_id)
-    assert allowed(grammar)
-    return text
-
-
-def takes(tokenizer, form, text):
-    grammar = compiler_for(tokenizer).compile(form)
-    for token_id in tokenizer.encode(text, allow_markers=True, continues=True):
-        if token_id not in allowed(grammar):
-            return False
-        grammar.accept(token_id)
-    return tokenizer.eos_token_id in allowed(grammar)
 
 
 @pytest.mark.parametrize("family", ["smol", "mistral"])
@@ -103,8 +73,6 @@ def test_a_model_may_have_no_stop_token_or_several(load, stops):
         (Form(json="{SECRET"), "not valid JSON"),
         (Form(json="[]"), "JSON object"),
         (Form(json={"type": "SECRET"}), "cannot be enforced"),
-        (Form(json={"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (Form(json={"type": "string", "format": "SECRET"}), "format"),
         (Form(json={"$ref": "#/SECRET"}), r"\$ref"),
         (Form(json={"type": "integer", "minimum": 2, "maximum": 1}), "no value"),
         (Form(json={"const": "\ud800"}), "surrogate"),
@@ -115,7 +83,7 @@ def test_a_model_may_have_no_stop_token_or_several(load, stops):
         (Form(grammar="start: SECRET"), "not valid"),
         (Form(grammar="root ::= (SECRET"), "GBNF"),
         (Form(grammar="start: " + "(" * 50_000), "cannot be enforced"),
-        (Form(json={"title": "SECRET" * TRIAL_FROM, "not": {}}), "uses not"),
+        (Form(json={"const": "SECRET" * TRIAL_FROM, "type": "null"}), "no value"),
         (Form(grammar='root ::= "SECRET"\n' * 2000), "1024 rules"),
         # In process, these two would overflow the stack.
         (chain_of_rules(25_000), "too complex"),
@@ -204,3 +172,28 @@ def test_the_prompt_may_have_closed_or_opened_the_reasoning(load):
     opened = plan(tokenizer.encode("assistant\n<think>\n", allow_markers=True))
     assert takes(tokenizer, opened.structured_outputs, "hm</think>yes")
     assert opened.parser().push("hm</think>yes") == [Reasoning("hm"), Content("yes")]
+
+
+@pytest.mark.parametrize("count", [2000, MAX_CHOICES])
+def test_thousands_of_choices_are_enforced(load, count):
+    tokenizer, texts = load("qwen3"), [f"item {index}/(a+)" for index in range(count)]
+    for form in (Form(choice=texts), Form(json={"enum": texts})):
+        text = wander(tokenizer, compiler_for(tokenizer).compile(form), random.Random(0))
+        assert text.strip('"') in texts
+
+
+def test_where_no_call_is_allowed_none_can_start(load):
+    plan = plan_reply(load("qwen3"), tools=[CLOCK], tool_choice="none")
+    assert plan.apply(SamplingParams()).logit_bias == {
+        load("qwen3").marker_ids["<tool_call>"]: -100
+    }
+    for family, call in (("smol", "<tool_call>"), ("llama3", '\n{"name"')):  # spelled in letters
+        form = plan_reply(load(family), tools=[CLOCK], tool_choice="none").structured_outputs
+        assert takes(load(family), form, "It is 1 < 2 {o'clock}.\n")
+        assert not takes(load(family), form, call)
+
+
+def test_thousands_of_rules_may_be_live_at_once(load):
+    tokenizer = load("qwen3")
+    form = Form(grammar="start: " + " | ".join(f'"a" "{index}."' for index in range(2500)))
+    assert takes(tokenizer, form, "a2499.")

@@ -1,16 +1,17 @@
 import json
 import random
 import shutil
-from itertools import groupby
 
 import pytest
 
 from ringserve.errors import RequestError, StartupError
 from ringserve.request import SamplingParams
-from ringserve.text.replies import ToolCall, check_parsers, plan_reply
-from ringserve.text.reply_parser import MAX_CALL_LENGTH
+from ringserve.text.cursor import MAX_HELD
+from ringserve.text.formats import HERMES
+from ringserve.text.replies import check_parsers, plan_reply
 from ringserve.text.tokenizer import Tokenizer
 from tests.text.styles import CLOCK, WEATHER
+from tests.text.walks import read
 
 PUNE = '{"name": "weather", "arguments": {"city": "Pune"}}'
 TAGGED = f"<tool_call>\n{PUNE}\n</tool_call>"
@@ -22,15 +23,7 @@ CALLED = ("weather", {"city": "Pune"})
 def parse(load):
     def parse(pieces, tool_parser="hermes", **options):
         plan = plan_reply(load("qwen3"), tools=[WEATHER, CLOCK], tool_parser=tool_parser, **options)
-        parser = plan.parser()
-        events = [event for piece in pieces for event in parser.push(piece)] + parser.flush()
-        result = []
-        for kind, run in groupby(events, key=type):
-            if kind is ToolCall:
-                result += [(call.name, json.loads(call.arguments)) for call in run]
-            else:
-                result.append((kind.__name__, "".join(event.text for event in run)))
-        return result
+        return read(plan, pieces)
 
     return parse
 
@@ -51,6 +44,14 @@ def parse(load):
         ("hermes", "<think>\n\n</think>\n\nHi", [("Content", "Hi")]),
         ("hermes", "<think>\nCut sh</thi", [("Reasoning", "Cut sh</thi")]),
         ("llama3_json", f"<|python_tag|>{BARE}\n", [CALLED]),
+        ("hermes", f"<think>\nI will look.\n{TAGGED}\n", [("Reasoning", "I will look."), CALLED]),
+        ("hermes", f"<think>\n{TAGGED} or not", [("Reasoning", f"{TAGGED} or not")]),
+        ("hermes", """<tool_call>{'arguments': {'city': 'Pune'}, 'name': 'weather'}""", [CALLED]),
+        ("hermes", TAGGED.replace('{"city": "Pune"}', json.dumps('{"city": "Pune"}')), [CALLED]),
+        ("hermes", f"{TAGGED}<tool_call>?", [CALLED, ("Content", "<tool_call>?")]),
+        ("llama3_json", f"Let me look {{up}}.\n{BARE}", [("Content", "Let me look {up}."), CALLED]),
+        ("llama3_json", '{"type": "function", ' + BARE[1:], [CALLED]),
+        ("pythonic", "See [1].\n[weather(city='Pune')]", [("Content", "See [1]."), CALLED]),
         ("llama3_json", f" {BARE}; {BARE}", [CALLED, CALLED]),
         ("llama3_json", BARE.replace("Pune", "}"), [("weather", {"city": "}"})]),
     ],
@@ -71,7 +72,7 @@ def test_replies_are_sorted(parse, parser, reply, events):
             wrapper.format(body)
             for wrapper in ("{}", "a \n<tool_call>{}</tool_call> b")
             for body in (
-                PUNE[:-1],
+                PUNE[:-2],
                 PUNE.replace("weather", "unknown"),
                 PUNE.replace('"Pune"', "NaN"),
                 PUNE.replace("Pune", "\\ud800"),
@@ -107,23 +108,23 @@ def test_cutting_a_reply_changes_nothing(parse, parser):
         assert parse(pieces, parser, **options) == parse([reply], parser, **options)
 
 
-@pytest.mark.parametrize(("parser", "start"), [("hermes", "<tool_call>"), ("llama3_json", "{")])
+@pytest.mark.parametrize(("parser", "start"), [("hermes", "<tool_call>"), ("llama3_json", "")])
 def test_a_parser_holds_a_bounded_amount(load, parser, start):
     plan = plan_reply(load("qwen3"), tools=[CLOCK], tool_parser=parser)
-    for text in (start + "a" * (MAX_CALL_LENGTH + 9), " " * 1000):
+    for text in (start + '{"name": "clock", "arguments": {"a": "' + "a" * MAX_HELD, " " * 1000):
         [event] = plan.parser().push(text)
         assert len(event.text) > len(text) - 16
 
 
 def test_calls_can_be_limited_to_one_or_none(parse):
     assert parse([TAGGED * 2], parallel_tool_calls=False) == [CALLED]
-    assert parse([TAGGED], tool_choice="none") == [("Content", TAGGED)]
+    unknown = TAGGED.replace("weather", "unknown")
+    for call in (TAGGED, unknown, TAGGED.replace('"Pune"', "?"), TAGGED[:40]):
+        assert parse(f"Wait.\n{call}", tool_choice="none") == [("Content", "Wait.")]
 
 
 def test_a_prompt_that_asks_for_hermes_calls_is_parsed_so(load):
-    assert (
-        plan_reply(load("smol"), tools=[CLOCK], tool_parser="llama3_json").call_format == "hermes"
-    )
+    assert plan_reply(load("smol"), tools=[CLOCK], tool_parser="llama3_json").call_format == HERMES
 
 
 def test_special_tokens_are_kept_only_where_the_tags_are_special(load, style_folder, tmp_path):
@@ -137,7 +138,6 @@ def test_special_tokens_are_kept_only_where_the_tags_are_special(load, style_fol
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tools": [CLOCK]}, "--tool-call-parser"),
         ({"tools": [CLOCK] * 2}, "same name"),
         ({"tools": [CLOCK] * 129}, "at most 128"),
         ({"tools": ["SECRET"]}, r"tools\[0\] must be"),
@@ -157,5 +157,5 @@ def test_refusals_name_the_cause_and_not_the_text(load, options, message):
 
 
 def test_an_unknown_parser_is_refused_by_name():
-    with pytest.raises(StartupError, match=r"pythonic .* hermes or llama3_json"):
-        check_parsers("pythonic", None)
+    with pytest.raises(StartupError, match=r"kimi_k9 .* hermes, llama3_json"):
+        check_parsers("kimi_k9", None)

@@ -1,5 +1,7 @@
 import random
 
+from ringserve.request import SamplingParams
+from ringserve.text.reply_text import ReplyText
 from ringserve.text.stop_strings import StopScanner
 
 
@@ -31,3 +33,11 @@ def test_only_a_possible_start_is_held():
     scanner = StopScanner(["\nUser:"])
     assert (scanner.push("Yes.\nUs"), scanner.holding) == ("Yes.", True)
     assert (scanner.push("ually"), scanner.holding) == ("\nUsually", False)
+
+
+def test_a_special_token_matches_as_a_stop_string_and_others_stay_hidden(load):
+    tokenizer = load("llama3")
+    text = ReplyText(tokenizer, SamplingParams(stop=["b<|end_header_id|>"]), [])
+    ids = tokenizer.encode("a<|start_header_id|>b<|end_header_id|>c", allow_markers=True)
+    assert "".join(map(text.push, ids)) == "a"
+    assert text.stop_string == "b<|end_header_id|>"

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from ringserve.errors import RequestError
+from ringserve.text.rewrites import short_id
 from ringserve.text.tokenizer import Tokenizer
 from ringserve.text.transcript import Transcript
 from tests.text.styles import WEATHER, say
@@ -12,8 +13,9 @@ def stream_of(tokenizer, messages, system=None, tools=None):
     ids, transcript = Transcript.open(tokenizer, system, tools)
     for message in messages:
         for half in (message["content"][:5], message["content"][5:]):
-            glue, transcript = transcript.turn(message["role"], message.get("tool_call_id"))
-            ids += glue + tokenizer.encode(half, continues=True)
+            role, call_id = message["role"], message.get("tool_call_id")
+            glue, text, transcript = transcript.append(role, call_id, transcript.encode(half, role))
+            ids += glue + text
     return ids, transcript
 
 
@@ -24,12 +26,7 @@ def structure(tokenizer, ids):
 
 
 def assert_same(tokenizer, streamed, whole):
-    (text, markers), (whole_text, whole_markers) = (
-        structure(tokenizer, x) for x in (streamed, whole)
-    )
-    if "<|end|>" in tokenizer.marker_ids:  # older Phi-3 files add a space to text after a marker
-        text, whole_text = text.replace("|> ", "|>"), whole_text.replace("|> ", "|>")
-    assert (text, markers) == (whole_text, whole_markers)
+    assert structure(tokenizer, streamed) == structure(tokenizer, whole)
 
 
 def test_turn_by_turn_equals_the_whole_conversation(tokenizer, style):
@@ -71,14 +68,15 @@ def test_mistral_keeps_its_system_prompt_once_and_names_its_results(load):
     messages = [
         say("user", "Hello"),
         say("assistant", "Wait"),
-        say("tool", "31", tool_call_id="one</s>"),
-        say("tool", "32", tool_call_id="two"),
+        say("tool", "31", tool_call_id="two"),
+        say("tool", "32", tool_call_id="one</s>"),
         say("assistant", "Warm"),
         say("user", "Thanks"),
     ]
     text, markers = structure(tokenizer, stream_of(tokenizer, messages, "Be brief.", [WEATHER])[0])
     assert text.count("Be brief.") == text.count("Today's weather") == 1
-    assert '31, "call_id": "one</s>"}[/TOOL_RESULTS][TOOL_RESULTS] {"content": 32' in text
+    results = f'31, "call_id": "{short_id("two")}"}}[/TOOL_RESULTS][TOOL_RESULTS] {{"content": 32'
+    assert results in text
     assert markers.count(tokenizer.eos_token_id) == 2
 
 

@@ -19,6 +19,7 @@ from ringserve.frontend.outputs import Delta
 from ringserve.frontend.rings import request_ring
 from ringserve.progress import progress_bar
 from ringserve.request import Request, SamplingParams
+from ringserve.text import lark
 from ringserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -157,6 +158,9 @@ class LLM:
             except RequestError as error:
                 message = f"Prompt {index}: {error}"
                 raise RequestError(message, param=error.param, code=error.code) from None
+        forms = {id(form): form for each in requests if (form := each.params.structured_outputs)}
+        for sentence in dict.fromkeys(s for each in forms.values() for s in lark.unenforced(each)):
+            warnings.warn(sentence, stacklevel=3)
         names = [str(next(self._request_ids)) for _ in requests]
         outputs: dict[int, RequestOutput] = {}
         with progress_bar("Generating", len(requests), use_tqdm) as advance:

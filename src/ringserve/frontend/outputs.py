@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ringserve.core.messages import Sampled
 from ringserve.request import FinishReason, SamplingParams
 from ringserve.step import ScoredToken
+from ringserve.text.formats import ALL_TAGS
 from ringserve.text.replies import Content, Event, ReplyPlan, ToolCall
 from ringserve.text.reply_text import ReplyText
 from ringserve.text.tokenizer import Tokenizer
@@ -85,13 +86,20 @@ class OutputProcessor:
         if (parser := self.parser) is None:
             events = [Content(text)] if text else []
         else:
-            events = parser.push(text) + (parser.flush() if output.finish_reason else [])
+            events = parser.push(text)
+            if output.finish_reason is not None:
+                events += parser.flush(cut=self._was_cut(output.finish_reason))
             self._called_tool |= any(isinstance(event, ToolCall) for event in events)
         scores, counts = output.prompt_scores or (), (output.evicted_tokens, output.cached_tokens)
         delta = Delta(self.request, self.index, scores, tokens, text, events, *counts)
         if output.finish_reason is not None:
             self._finish(delta, output, output.finish_reason, now)
         return delta
+
+    def _was_cut(self, reason: FinishReason) -> bool:
+        """Whether the model had more to say. A closing tag as a stop string cuts nothing off."""
+        stop = self.text.stop_string
+        return reason != "stop" if stop is None else stop.strip() not in ALL_TAGS
 
     def _count_token(self, now: float) -> None:
         if self.completion_tokens:

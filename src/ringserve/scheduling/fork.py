@@ -4,7 +4,7 @@ from array import array
 from dataclasses import replace
 
 from ringserve.scheduling.ring import Ring, RingGroup
-from ringserve.scheduling.spans import runs, span_segments
+from ringserve.scheduling.spans import runs
 from ringserve.scheduling.table import BlockTable, blocks_for
 from ringserve.step import Chunk, Segment
 
@@ -37,12 +37,8 @@ class Fork(BlockTable):
     def _segments(
         self, group: RingGroup, own: "array[int]", start: int, end: int, evicts: bool
     ) -> list[Segment]:
-        oldest = max(self._ring.origin, start - group.window + 1)
-        whole = [Segment(group.ring, oldest, end, start, far=group.window)]
-        if group.kept:
-            whole[:0] = span_segments(self._spans, group.kept, group.window, start, end, evicts)
         fork, segments = self.origin, []
-        for part in whole:
+        for part in self._ring.segments(group, self._spans, start, end, evicts):
             if part.start < fork:
                 segments.append(replace(part, end=min(part.end, fork)))
             if part.end > fork:

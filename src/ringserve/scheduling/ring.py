@@ -8,7 +8,7 @@ from itertools import pairwise
 from ringserve.config import CacheLayout
 from ringserve.scheduling.archive import UNIT, Archive, archive_slots
 from ringserve.scheduling.pool import BlockPool
-from ringserve.scheduling.spans import Span, kept_before, runs, span_segments
+from ringserve.scheduling.spans import Span, kept_before, runs, span_segments, spans_in_window
 from ringserve.scheduling.table import blocks_for
 from ringserve.step import Chunk, Segment
 
@@ -42,6 +42,15 @@ class RingShape:
             else:
                 yield self.window, blocks_for(self.window + spare, size), blocks_for(kept, size)
 
+    def reach(self, layout: CacheLayout) -> int:
+        """How many tokens a stream may take back to drop a reply's reasoning.
+
+        Beyond the slack, the window lacks its oldest tokens for a while. An archive cannot go
+        back that far, and a layer with a short window of its own would lack the newest too.
+        """
+        is_short = any(own is not None and own < self.window for own in layout.group_windows)
+        return self.slack if self.archive or is_short else max(self.slack, self.window)
+
     def num_blocks(self, layout: CacheLayout) -> int:
         return sum(ring + kept for _, ring, kept in self.group_blocks(layout))
 
@@ -70,6 +79,7 @@ class Ring:
         self.num_blocks = shape.num_blocks(layout)
         self.groups: list[RingGroup] = []  # empty until reserved
         self.held_from: int | None = None  # an ask that forked here is reading the blocks
+        self.floor = origin  # the slots of earlier positions may have been used again
         self.spans: list[Span] = []  # all of them, by position
         self._sinks = Span(origin, origin + shape.sinks, 0)
         self._pins: dict[int, Span] = {}
@@ -101,7 +111,7 @@ class Ring:
         return self._dropped(length)
 
     def _dropped(self, length: int) -> int:
-        boundary = max(self.origin, length - self.shape.window)
+        boundary = max(self.floor, length - self.shape.window)
         return boundary - self.origin - kept_before(self.spans, boundary)
 
     def limit(self, start: int) -> int:
@@ -127,18 +137,24 @@ class Ring:
         for low, high, evicts in runs(self.spans, window, self.origin, start, end):
             probes = range(low // UNIT * UNIT + UNIT, high, UNIT) if self._archive else ()
             for first, last in pairwise([low, *probes, high]):
-                segments = [self._segments(group, first, last, evicts) for group in self.groups]
+                segments = [self.segments(g, self.spans, first, last, evicts) for g in self.groups]
                 probe = self._archive is not None and last % UNIT == 0
                 part = token_ids[first - start : last - start]
                 chunks.append(Chunk(part, first, segments, probe=probe))
         return chunks
 
-    def _segments(self, group: RingGroup, start: int, end: int, evicts: bool) -> list[Segment]:
+    def segments(
+        self, group: RingGroup, spans: Sequence[Span], start: int, end: int, evicts: bool
+    ) -> list[Segment]:
+        """All that one run of queries sees in a layer group, oldest first."""
         oldest = max(self.origin, start - group.window + 1)
-        recent = Segment(group.ring, oldest, end, start, far=group.window)
+        recent = Segment(group.ring, max(oldest, self.floor), end, start, far=group.window)
         if not group.kept:
             return [recent]
-        return [*span_segments(self.spans, group.kept, group.window, start, end, evicts), recent]
+        segments = span_segments(spans, group.kept, group.window, start, end, evicts)
+        if oldest < self.floor:
+            segments += spans_in_window(spans, group.kept, group.window, start, self.floor)
+        return [*segments, recent]
 
     def commit(self, chunks: list[Chunk], attention: Iterator[Sequence[float]]) -> None:
         """Note that the chunks have run. Takes one item of `attention` per probe."""
@@ -154,6 +170,10 @@ class Ring:
                 if unit is not None:
                     self._store(unit, unit.start, unit.end)
                     self._list_spans()
+
+    def note_length(self, length: int) -> None:
+        """Call before a rewind. The floor follows from lengths alone, so never from timing."""
+        self.floor = max(self.floor, length - self.shape.slack - self.shape.window)
 
     def rewind(self, computed: int) -> None:
         if self._archive is not None:

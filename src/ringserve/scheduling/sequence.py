@@ -67,6 +67,7 @@ class Sequence:
     def truncate(self, num_tokens: int) -> None:
         """Take a ring back to where it stood when it had `num_tokens` tokens and was at rest."""
         assert isinstance(self.memory, Ring)
+        self.memory.note_length(self.num_tokens)
         del self._tokens[num_tokens - self._first :]
         self.num_tokens, self.samples = num_tokens, False
         self.void()

@@ -68,3 +68,13 @@ def span_segments(
             Segment(blocks, span.start, last, start - evicted, not evicts, offset, near=window)
         )
     return segments[::-1]
+
+
+def spans_in_window(
+    spans: Sequence[Span], blocks: "array[int]", window: int, start: int, floor: int
+) -> Iterator[Segment]:
+    """The spans that queries from `start` on would read in the ring, had it not lost them."""
+    for span in spans:
+        first, last = max(span.start, start - window + 1), min(span.end, floor)
+        if first < last:
+            yield Segment(blocks, first, last, start, offset=span.slot - span.start, far=window)

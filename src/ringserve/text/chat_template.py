@@ -7,23 +7,15 @@ from itertools import takewhile
 from typing import Any
 
 from ringserve.errors import RequestError, StartupError
-from ringserve.text import messages as rewrite
+from ringserve.text import rewrites
 from ringserve.text.codec import Codec
 from ringserve.text.jinja import Template
-from ringserve.text.messages import Message
+from ringserve.text.markers import restore_breaks
+from ringserve.text.messages import ROLES, Message, read_messages
 from ringserve.text.pieces import LengthCheck
-from ringserve.text.tools import Tool, check_tools
+from ringserve.text.template_traits import PROBE, TemplateTraits, shared_length
+from ringserve.text.tools import Tool, check_tools, with_defaults
 
-# Stands for content, to find where a template puts it. No template trims or escapes it.
-PROBE = "rsProbe7c1e94d2"
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "rsTool7c1e94d2",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
 _RESERVED_KWARGS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -34,10 +26,7 @@ class ChatPrompt:
 
 
 class ChatTemplate:
-    """A model's chat template, with whatever it cannot express written out as text.
-
-    `call_format` names the tool parser that reads the calls which its prompts ask for, if any does.
-    """
+    """A model's chat template, with whatever it cannot express written out as text."""
 
     def __init__(
         self, tokenizer: Codec, sources: Mapping[str, str], named_tokens: Mapping[str, str]
@@ -51,17 +40,7 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         self._default = Template(sources["default"])
         self._for_tools = Template(sources["tool_use"]) if "tool_use" in sources else self._default
-
-        user = {"role": "user", "content": "a"}
-        self._shows_system = PROBE in self._try([{"role": "system", "content": PROBE}, user])
-        self.shows_tools = "rsTool" in self._try([user], [PROBE_TOOL])
-        call = self._try([user, probe_call("a" * 9, name=PROBE)], [PROBE_TOOL])
-        self._shows_calls = self.shows_tools and PROBE in call
-        self.call_format: str | None = None
-        if not self._shows_calls or "<tool_call>\n{" in call or "<tool_call>{" in call:
-            self.call_format = "hermes"
-        elif f'{{"name": "{PROBE}", "parameters":' in call:
-            self.call_format = "llama3_json"
+        self.traits = TemplateTraits(self._default.source + self._for_tools.source, self._try)
 
     def encode(
         self,
@@ -80,9 +59,8 @@ class ChatTemplate:
                 param="continue_final_message",
             )
         kwargs = self.read_kwargs(template_kwargs)
-        escape = self._tokenizer.markers.escape_json
-        chat = escape([self._adapt(each) for each in rewrite.read_messages(messages)], "messages")
-        offered = escape(check_tools(tools), "tools")
+        chat = [self.escaped(message) for message in read_messages(messages)]
+        offered = self._tokenizer.markers.escape_json(check_tools(tools), "tools")
 
         if continue_final_message:
             text = self._render_unfinished(chat, offered, kwargs)
@@ -92,11 +70,28 @@ class ChatTemplate:
 
         system = list(takewhile(lambda each: each["role"] in ("system", "developer"), chat))
         try:
-            opening = self.opening(system, offered, kwargs)
+            opening = self._tokenizer.encode_rendered(self.opening(system, offered, kwargs))
         except RequestError:  # a template that takes these messages, but no user's turn here
             opening = array("i")
-        same = takewhile(lambda pair: pair[0] == pair[1], zip(opening, token_ids, strict=False))
-        return ChatPrompt(token_ids, sum(1 for _ in same))
+        return ChatPrompt(token_ids, shared_length(opening, token_ids))
+
+    def escaped(self, message: Message) -> Message:
+        """A checked message whose markers are text, but for the tags of a reply's own reasoning.
+
+        Templates look for those tags, to drop the reasoning of earlier turns.
+        """
+        markers, block = self._tokenizer.markers, self.traits.reasoning_format
+        result: Message = markers.escape_json(message, "messages")
+        if message["role"] != "assistant" or "reasoning_content" in message or block is None:
+            return result
+        lead, opened, rest = message["content"].partition(block.opening)
+        if lead.strip() or not opened:  # the prompt may have opened the block
+            lead, opened, rest = "", "", message["content"]
+        thought, closed, answer = rest.partition(block.closing)
+        if block.after or not (opened or self.traits.removes_reasoning):
+            return result
+        content = lead + opened + markers.escape(thought) + closed + markers.escape(answer)
+        return result | {"content": content}
 
     def read_kwargs(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         """A request's `chat_template_kwargs`, checked and escaped."""
@@ -112,12 +107,12 @@ class ChatTemplate:
 
     def opening(
         self, system: list[Message], tools: list[Tool], kwargs: Mapping[str, Any] | None = None
-    ) -> "array[int]":
+    ) -> str:
         """All that comes before the first user's text. The arguments are already escaped."""
         text = self.render([*system, {"role": "user", "content": PROBE}], tools, False, kwargs)
         if PROBE not in text:
             raise RequestError("The model's chat template does not show the user's text.")
-        return self._tokenizer.encode_rendered(text[: text.rindex(PROBE)])
+        return text[: text.rindex(PROBE)]
 
     def render(
         self,
@@ -127,23 +122,42 @@ class ChatTemplate:
         kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The text of a conversation that is already checked and escaped."""
-        if not self._shows_calls:
-            messages = rewrite.with_calls_as_text(messages)
-        if tools and not self.shows_tools:
-            messages, tools = rewrite.with_tools_described(messages, tools), []
-        if not self._shows_system:
-            messages = rewrite.with_system_as_user(messages)
-        return self._run(messages, tools, add_generation_prompt, kwargs)
+        messages = [self._with_known_fields(message) for message in messages]
+        if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+            messages = self._with_known_calls(messages)
+        if tools and self.traits.takes_tools_in_system_message:
+            messages, tools = rewrites.with_tools_in_system_field(messages, tools), []
+        elif tools and not self.traits.shows_tools:
+            form = self.traits.call_formats[0]
+            messages, tools = rewrites.with_tools_described(messages, tools, form), []
+        if not self.traits.shows_system:
+            messages = rewrites.with_system_as_user(messages)
+        try:
+            return self._run(messages, tools, add_generation_prompt, kwargs)
+        except RequestError:
+            if not tools:
+                raise
+        return self._run(messages, list(map(with_defaults, tools)), add_generation_prompt, kwargs)
 
-    def _adapt(self, message: Message) -> Message:
-        source = self._default.source
-        if message["role"] == "developer" and not (
-            "'developer'" in source or '"developer"' in source
-        ):
-            return message | {"role": "system"}
-        if "</think>" in source and "reasoning_content" in source:
-            return rewrite.with_reasoning_apart(message)
+    def _with_known_fields(self, message: Message) -> Message:
+        role = message["role"]
+        if role not in ROLES and not self.traits.shows_role(role):
+            return rewrites.with_usual_role(message)
+        if "reasoning_content" in message and self.traits.reasoning_place is not None:
+            return rewrites.with_reasoning_in(self.traits.reasoning_place, message)
         return message
+
+    def _with_known_calls(self, messages: list[Message]) -> list[Message]:
+        traits = self.traits
+        if traits.needs_short_ids:
+            messages = rewrites.with_short_ids(messages)
+        if not traits.shows_parallel_calls:
+            messages = rewrites.with_one_call_each(messages)
+        if not traits.shows_calls:
+            messages = rewrites.with_calls_as_text(messages, traits.call_formats[0])
+        elif traits.takes_arguments_as_text:
+            messages = rewrites.with_arguments_as_text(messages)
+        return messages if traits.shows_results else rewrites.with_results_as_user(messages)
 
     def _render_unfinished(
         self, messages: list[Message], tools: list[Tool], kwargs: Mapping[str, Any]
@@ -168,7 +182,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         kwargs: Mapping[str, Any] | None,
     ) -> str:
-        return (self._for_tools if tools else self._default).render(
+        text = (self._for_tools if tools else self._default).render(
             {
                 "documents": None,
                 **self._named_tokens,
@@ -178,15 +192,10 @@ class ChatTemplate:
                 "add_generation_prompt": add_generation_prompt,
             }
         )
+        return restore_breaks(text)
 
-    def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
+    def _try(self, messages: list[Message], tools: list[Tool]) -> str:
         try:
-            return self._run(messages, tools or [], False, None)
+            return self._run(messages, tools, False, None)
         except RequestError:
             return ""
-
-
-def probe_call(call_id: str, name: str = "f") -> Message:
-    """An assistant's message that calls a tool."""
-    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {}}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -30,6 +30,8 @@ class Codec:
         self.marker_ids: dict[str, int] = {
             token.content: index for index, token in added.items() if token.content in markers
         }
+        for text, index in self.marker_ids.items():
+            self._bytes[index] = text.encode()  # in a tag, SentencePiece's ▁ is no space
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.eos_token_id = self.marker_ids.get(files.named_tokens.get("eos_token", ""))
         self.start_token_ids, self._end_token_ids = self._added_around_text()

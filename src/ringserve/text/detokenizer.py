@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 CONTEXT_TOKENS = 4  # a character has at most this many bytes
@@ -11,6 +11,7 @@ class Vocabulary(Protocol):
     """The part of a tokenizer that detokenising needs."""
 
     special_ids: frozenset[int]
+    marker_ids: dict[str, int]
     strips_leading_space: bool
 
     def token_bytes(self, token_id: int) -> bytes: ...
@@ -29,9 +30,11 @@ class Detokenizer:
         *,
         context: Sequence[int] = (),
         skip_special_tokens: bool = True,
+        never_skipped: Collection[int] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._never_skipped = never_skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strip_space = tokenizer.strips_leading_space and len(context) < CONTEXT_TOKENS
         for index in range(max(0, len(context) - CONTEXT_TOKENS), len(context)):
@@ -44,7 +47,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
-        if token_id in self._skipped:
+        if token_id in self._skipped and token_id not in self._never_skipped:
             return ""
         data = self._tokenizer.token_bytes(token_id)
         if self._strip_space and data:

@@ -1,11 +1,12 @@
 """Holds generation to a grammar, with llguidance."""
 
+import re
 import threading
 from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ringserve.errors import OverloadedError
+from ringserve.errors import OverloadedError, RequestError
 from ringserve.privacy.process import unlock_stack
 from ringserve.privacy.residue import WipingExecutor
 from ringserve.request import StructuredOutputsParams
@@ -23,24 +24,7 @@ TRIAL_FROM = 16 << 10  # characters
 _FORCED_TEXT_AHEAD = 1024  # characters
 
 # llguidance's messages quote the grammar, so only these words of theirs are passed on.
-_UNSUPPORTED_KEYWORDS = (
-    "contains",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "else",
-    "if",
-    "maxContains",
-    "minContains",
-    "not",
-    "propertyNames",
-    "then",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-    "uniqueItems",
-)
 _CAUSES = {
-    "unknown format": "the schema names a string format that is not supported",
     "unsatisfiable": "no value satisfies the schema",
     "$ref": "a $ref does not point into the schema itself",
     "pointer": "a $ref does not point into the schema itself",
@@ -50,6 +34,8 @@ _CAUSES = {
     "too complex": "it is too complex",
     "fuel": "it is too complex",
 }
+
+_LINE = re.compile(r"at (\d+)\(")  # where llguidance says that a fault is
 
 _stack_size_lock = threading.Lock()
 
@@ -113,9 +99,9 @@ class GrammarCompiler:
 
     def compile_source(self, source: str) -> Grammar:
         if len(source) >= TRIAL_FROM:
-            _check(trial_error(source, self._vocab_size + 1, self._special_tokens))
+            _check(trial_error(source, self._vocab_size + 1, self._special_tokens), source)
         matcher = self._start_on_deep_stack(self._token_trie(), source)
-        _check(matcher.get_error())
+        _check(matcher.get_error(), source)
         return Grammar(matcher, self._vocab_size, self._stop_ids)
 
     @staticmethod
@@ -167,17 +153,15 @@ class _Vocabulary:
         return self._tokenizer.encode(text[:_FORCED_TEXT_AHEAD], continues=True).tolist()
 
 
-def _check(error: str | None) -> None:
-    if error:
-        raise lark.refusal(
-            f"The schema or grammar cannot be enforced: {_cause(error)}. Correct or simplify it."
-        )
-
-
-def _cause(message: str) -> str:
-    summary = message.partition("\n")[0]  # the lines after it show the grammar
-    if "Unimplemented keys" in summary:
-        keywords = [keyword for keyword in _UNSUPPORTED_KEYWORDS if f'"{keyword}"' in summary]
-        return f"the schema uses {' and '.join(keywords) or 'a keyword'}, which is not supported"
+def _check(error: str | None, source: str) -> None:
+    if not error:
+        return
+    summary = error.partition("\n")[0]  # the lines after it show the grammar
     known = (cause for sign, cause in _CAUSES.items() if sign in summary.lower())
-    return next(known, "it is not valid")
+    line = _LINE.match(summary)
+    tool = lark.owner_of(source, int(line[1])) if line else None
+    raise RequestError(
+        f"{tool or 'The schema or grammar'} cannot be enforced: {next(known, 'it is not valid')}. "
+        "Correct or simplify it.",
+        param="tools" if tool else "response_format",
+    )

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MAX_CPU_SECONDS = 3
 MAX_HEAP_BYTES = 512 << 20
 MAX_STACK_BYTES = 8 << 20
+MAX_ALTERNATIVES = 16_384  # rules that are live at one place in the output
 _MAX_WAIT_SECONDS = 120
 
 _turns = threading.Semaphore(2)
@@ -30,7 +31,7 @@ _turns = threading.Semaphore(2)
 def start_matcher(trie: "LLTokenizer", source: str) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(verbose_errors=False)
+    limits = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
     matcher = LLMatcher(trie, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()  # some faults show only now

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ringserve.errors import RequestError
 from ringserve.request import StructuredOutputsParams
+from ringserve.text.enforceable import enforceable
+from ringserve.text.tools import NAME
 
 MAX_GRAMMAR_BYTES = 512 * 1024
 MAX_CHOICES = 4096
@@ -15,6 +17,8 @@ MAX_GBNF_BYTES = 64 * 1024
 MAX_GBNF_RULES = 1024
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_OWNER = re.compile(f"# (Tool {NAME.pattern})", re.ASCII)
+_SYNTAX = re.compile(r"[\x00-\x1f\\/.+*?()|\[\]{}^$]")  # what a regular expression must escape
 _JSON_OPTIONS = {
     # With free whitespace, a small model may pad until it runs out of tokens.
     "whitespace_flexible": False,
@@ -35,7 +39,7 @@ def expansion(form: StructuredOutputsParams) -> str:
         case "json_object":
             return json_expansion({"type": "object"})
         case "json":
-            return json_expansion(_read_schema(form.json))
+            return json_expansion(_enforceable(form)[0])
         case "regex":
             from llguidance import regex_to_lark
 
@@ -44,10 +48,32 @@ def expansion(form: StructuredOutputsParams) -> str:
             choices = form.choice
             if not isinstance(choices, list | tuple) or not 0 < len(choices) <= MAX_CHOICES:
                 raise refusal(f"choice must be a list of 1 to {MAX_CHOICES} strings.")
-            options = " | ".join(literal(_checked(text, "Each choice")) for text in choices)
+            options = one_of(_checked(text, "Each choice") for text in choices)
             return _checked(options, "The list of choices")
         case _:
             return f"%lark {{\n{_own_grammar(form.grammar)}\n}}"
+
+
+def unenforced(form: StructuredOutputsParams | None) -> list[str]:
+    """A sentence for each constraint of the form's schema that its grammar lacks."""
+    return _enforceable(form)[1] if form is not None and _kind(form) == "json" else []
+
+
+def one_of(texts: Iterable[str]) -> str:
+    """One lexeme for all. As many rules would overflow a row of the parser's table."""
+    escaped = (_SYNTAX.sub(lambda match: f"\\x{ord(match[0]):02x}", text) for text in texts)
+    return f"/({'|'.join(escaped)})/"
+
+
+def owner_comment(owner: str) -> str:
+    """A line that tells whose schema the next rule holds, for `owner_of`."""
+    return f"# {owner}"
+
+
+def owner_of(source: str, line: int) -> str | None:
+    """The tool whose schema is on a line of a grammar, counted from 1."""
+    match = _OWNER.fullmatch("".join(source.split("\n")[max(0, line - 2) : line - 1]))
+    return match[1] if match else None
 
 
 def json_expansion(schema: Mapping[str, Any]) -> str:
@@ -73,6 +99,10 @@ def _kind(form: StructuredOutputsParams) -> str:
     if len(kinds) != 1:
         raise refusal("Set exactly one of json, json_object, regex, choice and grammar.")
     return kinds[0]
+
+
+def _enforceable(form: StructuredOutputsParams) -> tuple[Mapping[str, Any], list[str]]:
+    return enforceable(_read_schema(form.json), "The schema", "response_format")
 
 
 def _read_schema(schema: Any) -> Mapping[str, Any]:

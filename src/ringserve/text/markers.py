@@ -14,6 +14,7 @@ from typing import Any
 from ringserve.errors import RequestError
 
 BREAK = "\ufdd0\ufdd1"  # two noncharacters, so that a user's own BREAK can be broken too
+_PRINTED_BREAK = ascii(BREAK)[1:-1]  # as Python's repr and ASCII-only JSON write it
 MAX_NESTING = 64
 _SCAN = 1 << 16  # characters that one search covers; it holds the GIL
 
@@ -22,7 +23,7 @@ class Markers:
     """The spellings of a tokenizer's control markers."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        words = sorted({BREAK, *spellings})
+        words = sorted({BREAK, _PRINTED_BREAK, *spellings})
         self._marker = re.compile(_prefix_tree(words))
         self._longest = max(map(len, words))
 
@@ -65,6 +66,11 @@ class Markers:
 def keep_breaks(text: str) -> str:
     """Escape only what the normaliser would drop, so that markers are read as tokens."""
     return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1])
+
+
+def restore_breaks(rendered: str) -> str:
+    """Undo a template's own escaping of BREAK, which the model would otherwise read."""
+    return rendered.replace(_PRINTED_BREAK, BREAK)
 
 
 def _prefix_tree(words: list[str]) -> str:

@@ -9,6 +9,7 @@ import tokenizers
 
 from ringserve.errors import StartupError
 from ringserve.text.files import TokenizerFiles
+from ringserve.text.formats import ALL_TAGS
 from ringserve.text.markers import BREAK
 
 Spec = dict[str, Any]
@@ -16,7 +17,7 @@ Spec = dict[str, Any]
 _SPACE = "▁"  # SentencePiece's
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"<\S+>|\[\S+\]")
-_REPLY_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
+_REPLY_TAGS = "".join([*ALL_TAGS, "<tool_response></tool_response>"])
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 

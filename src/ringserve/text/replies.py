@@ -7,26 +7,26 @@ from typing import Any
 from ringserve.errors import RequestError, StartupError
 from ringserve.request import SamplingParams, StructuredOutputsParams
 from ringserve.text import lark
-from ringserve.text.reply_parser import (
-    CALL,
-    CALL_PARSERS,
-    END_CALL,
-    END_THINK,
-    THINK,
-    Content,
-    Event,
-    Reasoning,
-    ReplyParser,
-    Stage,
-    ThinkBlock,
-    ToolCall,
+from ringserve.text.events import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
+from ringserve.text.formats import (
+    BARE_JSON,
+    CALL_FORMATS,
+    REASONING_FORMATS,
+    CallFormat,
+    ReasoningFormat,
+    pieces,
+    tags_of,
 )
+from ringserve.text.reply_grammar import ReplyGrammar
+from ringserve.text.reply_parser import ReplyParser, ReplySyntax
 from ringserve.text.tokenizer import Tokenizer
-from ringserve.text.tools import Tool, ToolMode, check_tools, read_tool_choice
+from ringserve.text.tools import ToolMode, check_tools, read_tool_choice
 
 __all__ = [
     "REASONING_PARSERS",
     "TOOL_PARSERS",
+    "CallArguments",
+    "CallStart",
     "Content",
     "Event",
     "Reasoning",
@@ -39,36 +39,47 @@ __all__ = [
     "read_response_format",
 ]
 
-TOOL_PARSERS = tuple(CALL_PARSERS)
-REASONING_PARSERS = ("qwen3",)
+TOOL_PARSERS = tuple(sorted(CALL_FORMATS))
+REASONING_PARSERS = ("auto", *sorted(REASONING_FORMATS))
 MAX_FORCED_CALLS = 16  # in one reply under a grammar
+MAX_WARNINGS = 32  # for one reply
+_PROMPT_END = 32  # tokens, which hold the tag that opens or closes the reasoning
+_BANNED = -100.0  # the lowest logit bias
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None  # to sample under
     keep_special_tokens: bool  # the parser needs tags that are special tokens
+    banned_token_ids: tuple[int, ...]  # which would start a call where none is allowed
     tool_mode: ToolMode
-    tool_names: frozenset[str]
-    call_format: str | None  # None where no call is allowed
-    parallel_tool_calls: bool
-    reasoning: bool
-    reasoning_opened: bool  # by the prompt
+    syntax: ReplySyntax
+    reasoning_syntax: ReplySyntax  # the model's reasoning, even if the client gets it as content
+    warnings: tuple[str, ...]  # what the schemas ask for and the grammar cannot enforce
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """The format that calls are expected in, if the reply is read for any."""
+        return self.syntax.calls[0] if self.syntax.calls else None
+
+    @property
+    def reasoning(self) -> bool:
+        """Whether the reply is read for reasoning."""
+        return bool(self.syntax.reasoning)
 
     def apply(self, params: SamplingParams) -> SamplingParams:
         """The parameters to generate with."""
+        banned = dict.fromkeys(self.banned_token_ids, _BANNED)
         return replace(
             params,
             structured_outputs=self.structured_outputs,
             skip_special_tokens=params.skip_special_tokens and not self.keep_special_tokens,
+            logit_bias=banned | (params.logit_bias or {}) if banned else params.logit_bias,
         )
 
     def parser(self) -> ReplyParser:
         """A parser for one choice."""
-        stage = Stage()
-        if self.call_format is not None:
-            stage = CALL_PARSERS[self.call_format](self.tool_names, self.parallel_tool_calls)
-        return ReplyParser(ThinkBlock(stage, self.reasoning_opened) if self.reasoning else stage)
+        return ReplyParser(self.syntax)
 
 
 def plan_reply(
@@ -82,50 +93,65 @@ def plan_reply(
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
     prompt_token_ids: Sequence[int] = (),
+    stream_calls: bool = False,
 ) -> ReplyPlan:
     """Check a request's tools and format, and plan its reply.
 
-    Without a `tool_parser`, calls are read in the format that the chat template writes. The end of
-    the prompt, if given, tells whether the template has opened or closed the reasoning already.
+    Without a `tool_parser`, calls are read in the format that the chat template writes. A chat
+    gives its prompt, whose end tells whether the template has opened or closed the reasoning.
     """
     form = read_response_format(response_format)
     if form is not None and structured_outputs is not None:
         raise lark.refusal("Set response_format or structured_outputs, not both.")
     form = form or structured_outputs
-    mode, callable_tools = read_tool_choice(tool_choice, check_tools(tools))
-    call_format = None if mode == "none" else _call_format(tokenizer, tool_parser, mode)
-    parallel = parallel_tool_calls and mode != "named"
-
-    prompt_end = ""
-    if reasoning_parser is not None:
-        prompt_end = tokenizer.decode(prompt_token_ids[-16:], skip_special_tokens=False).rstrip()
-    reasoning = reasoning_parser is not None and not prompt_end.endswith(END_THINK)
-    opened = prompt_end.endswith(THINK)
-
+    offered = check_tools(tools)
+    mode, allowed = read_tool_choice(tool_choice, offered)
     forced = mode in ("required", "named")
-    if forced or (form is not None and (reasoning or mode == "auto")):
-        rules = {}
-        if form is not None and not forced:
-            rules["answer"] = lark.expansion(form)
-        body = " | ".join([*rules, *(["calls"] if call_format else [])])
-        if call_format is not None:
-            rules |= _call_rules(tokenizer, callable_tools, call_format, parallel)
-        if reasoning:
-            rules |= _reasoning_rules(tokenizer, opened)
-            body = f"reasoning{'' if opened else '?'} ({body})"
-        lines = [f"{name}: {rule}" for name, rule in {"start": body, **rules}.items()]
-        form = StructuredOutputsParams(grammar="\n".join(lines))
+    blocks = _reasoning_formats(tokenizer, reasoning_parser, is_chat=bool(prompt_token_ids))
+    # Dropping what looks like a call from a JSON answer would break the JSON.
+    is_json = form is not None and (form.json is not None or form.json_object)
+    reads_calls = offered and not (mode == "none" and is_json)
+    functions = [tool["function"] for tool in allowed or offered]
+    prompt_end = tokenizer.decode(prompt_token_ids[-_PROMPT_END:], skip_special_tokens=False)
+    unparsed = _after_prompt(blocks or _reasoning_formats(tokenizer, "auto"), prompt_end)
+    syntax = replace(
+        _after_prompt(blocks, prompt_end),
+        calls=_call_formats(tokenizer, tool_parser, mode) if reads_calls else (),
+        tools={each["name"]: each.get("parameters") or {} for each in functions},
+        most_calls={"none": 0, "named": 1}.get(mode, None if parallel_tool_calls else 1),
+        only_calls=forced,
+        stream_calls=stream_calls,
+    )
 
-    tags = [THINK, END_THINK] * reasoning + [CALL, END_CALL] * (call_format == "hermes")
+    grammar = ReplyGrammar(tokenizer.marker_ids)
+    warnings = [] if forced else lark.unenforced(form)
+    bars_calls = mode == "none" and syntax.calls and form is None
+    banned = _trigger_ids(tokenizer, syntax) if bars_calls else ()
+    block = syntax.opened or next(iter(syntax.reasoning), None)
+    answer = calls = None
+    if bars_calls and not banned:
+        answer = grammar.prose({c.trigger[0] for c in syntax.calls if not c.trigger.isalpha()})
+        block = unparsed.opened or next(iter(unparsed.reasoning), None)
+    elif form is not None and not forced and (block or mode == "auto"):
+        answer = grammar.rule(lark.expansion(form))
+    if forced or (answer and mode == "auto"):
+        calls = grammar.calls(syntax.calls[0], syntax.tools, _most_forced_calls(tokenizer, syntax))
+    if answer or calls:
+        answer = answer and f"{grammar.text(block.before_answer if block else '')} {answer}"
+        start = f"({' | '.join(filter(None, (answer, calls)))})"
+        if block is not None and not _is_closed(block, prompt_end):
+            start = f"{grammar.reasoning(block, _is_open(block, prompt_end))} {start}"
+        form = StructuredOutputsParams(grammar=grammar.source(start))
+
+    tags = tags_of(syntax.calls, syntax.reasoning)
     return ReplyPlan(
         structured_outputs=form,
-        keep_special_tokens=any(tokenizer.marker_ids.get(t) in tokenizer.special_ids for t in tags),
+        keep_special_tokens=any(_is_special(tokenizer, tag) for tag in tags),
+        banned_token_ids=banned,
         tool_mode=mode,
-        tool_names=frozenset(tool["function"]["name"] for tool in callable_tools),
-        call_format=call_format,
-        parallel_tool_calls=parallel,
-        reasoning=reasoning,
-        reasoning_opened=opened,
+        syntax=syntax,
+        reasoning_syntax=unparsed,
+        warnings=(*warnings, *grammar.unenforced)[:MAX_WARNINGS],
     )
 
 
@@ -150,17 +176,23 @@ def check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None
         ("--reasoning-parser", reasoning_parser, REASONING_PARSERS),
     ):
         if name is not None and name not in known:
-            raise StartupError(f"{flag} {name} is not supported. Use {' or '.join(known)}.")
+            raise StartupError(f"{flag} {name} is not supported. Use one of {', '.join(known)}.")
 
 
-def _call_format(tokenizer: Tokenizer, chosen: str | None, mode: ToolMode) -> str:
+def _call_formats(
+    tokenizer: Tokenizer, chosen: str | None, mode: ToolMode
+) -> tuple[CallFormat, ...]:
+    """The formats to read. The first is the one that a grammar forces."""
     template = tokenizer.chat_template
-    if template is not None and not template.shows_tools:
-        return "hermes"  # the prompt asks for it, whatever the flag says
-    if found := chosen or (template and template.call_format):
-        return found
+    own = template.traits.call_formats if template else ()
+    named = CALL_FORMATS[chosen] if chosen else ()
+    # Where the server describes the tools itself, the prompt asks for the template's format.
+    if not named or (own and own[0] in named) or (template and not template.traits.shows_tools):
+        named = tuple(dict.fromkeys((*own, *named)))
+    if named or mode == "none":
+        return named
     if mode != "auto":
-        return "llama3_json"  # bare JSON is the nearest thing to an unknown format
+        return (BARE_JSON,)  # the nearest thing to an unknown format
     raise RequestError(
         'No parser is known for this model\'s tool calls. Use tool_choice "required" or name a '
         "tool, or start the server with --tool-call-parser.",
@@ -168,53 +200,48 @@ def _call_format(tokenizer: Tokenizer, chosen: str | None, mode: ToolMode) -> st
     )
 
 
-def _call_rules(
-    tokenizer: Tokenizer, tools: list[Tool], call_format: str, parallel: bool
-) -> dict[str, str]:
-    is_hermes = call_format == "hermes"
-    key = "arguments" if is_hermes else "parameters"
-    rules, functions = {}, []
-    for index, tool in enumerate(tools):
-        # A rule of its own, so that the schema's references resolve against its own root.
-        rules[f"arguments_{index}"] = lark.json_expansion(_arguments_schema(tool))
-        name = lark.literal(f'{tool["function"]["name"]}", "{key}":')
-        functions.append(f'{name} " " arguments_{index}')
-    call = f'"{{\\"name\\": \\"" ({" | ".join(functions)}) "}}"'
-    if is_hermes:
-        call = f'{_tag(tokenizer, CALL)} "\\n" {call} "\\n" {_tag(tokenizer, END_CALL)}'
-    separator = lark.literal("\n" if is_hermes else "; ")
-    more = f" ({separator} call){{0,{MAX_FORCED_CALLS - 1}}}" if parallel else ""
-    return rules | {"call": call, "calls": f"call{more}"}
+def _reasoning_formats(
+    tokenizer: Tokenizer, chosen: str | None, is_chat: bool = True
+) -> tuple[ReasoningFormat, ...]:
+    """Reasoning between special tokens is always read, or nothing would tell it from the answer."""
+    own = tokenizer.chat_template.traits.reasoning_format if tokenizer.chat_template else None
+    named = REASONING_FORMATS.get(chosen or "", ())
+    if own is None or (named and own not in named):
+        return named
+    is_wanted = chosen or (is_chat and _is_special(tokenizer, pieces(own.closing)[0]))
+    return tuple(dict.fromkeys((own, *named))) if is_wanted else ()
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A function takes no arguments but those that it lists, unless its schema says otherwise."""
-    schema = {"type": "object", **(tool["function"].get("parameters") or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    lists_all = (
-        isinstance(listed, Mapping)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-        and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+def _after_prompt(blocks: Sequence[ReasoningFormat], prompt_end: str) -> ReplySyntax:
+    """Reasoning that the prompt has closed is not looked for, though its answer's markup is."""
+    return ReplySyntax(
+        reasoning=[block for block in blocks if block.markup or not _is_closed(block, prompt_end)],
+        opened=next((block for block in blocks if _is_open(block, prompt_end)), None),
     )
-    return {"additionalProperties": False, **schema} if lists_all else schema
 
 
-def _reasoning_rules(tokenizer: Tokenizer, opened: bool) -> dict[str, str]:
-    opening = "" if opened else _tag(tokenizer, THINK)
-    if END_THINK not in tokenizer.marker_ids:
-        return {
-            "reasoning": f"{opening} thought /\\n{{1,2}}/?",
-            "thought[lazy]": f"/(?s:.*)/ {lark.literal(END_THINK)}",
-        }
-    return {
-        "reasoning": f"{opening} THOUGHT {_tag(tokenizer, END_THINK)} /\\n{{1,2}}/?",
-        # It may not spell the closing tag in letters, or the parser would end the reasoning there.
-        "THOUGHT": r"/(?s:.*)/ & ~/(?s:.*)<\/think>(?s:.*)/",
-    }
+def _is_open(block: ReasoningFormat, prompt_end: str) -> bool:
+    return prompt_end.rstrip().endswith(block.opening.strip())
 
 
-def _tag(tokenizer: Tokenizer, tag: str) -> str:
-    """The model's own token for a tag, if it has one."""
-    token_id = tokenizer.marker_ids.get(tag)
-    return lark.literal(tag) if token_id is None else f"<[{token_id}]>"
+def _is_closed(block: ReasoningFormat, prompt_end: str) -> bool:
+    return prompt_end.rstrip().endswith(block.closing.strip())
+
+
+def _is_special(tokenizer: Tokenizer, tag: str) -> bool:
+    return tokenizer.marker_ids.get(tag) in tokenizer.special_ids
+
+
+def _trigger_ids(tokenizer: Tokenizer, syntax: ReplySyntax) -> tuple[int, ...]:
+    """The tokens that start calls, if the expected format has one that starts nothing else."""
+    shared = tags_of((), syntax.reasoning)
+    ids = [tokenizer.marker_ids.get(c.trigger) for c in syntax.calls if c.trigger not in shared]
+    has_own = ids and ids[0] is not None and syntax.calls[0].trigger not in shared
+    return tuple(each for each in ids if each is not None) if has_own else ()
+
+
+def _most_forced_calls(tokenizer: Tokenizer, syntax: ReplySyntax) -> int:
+    """A model whose template has one call to a message was trained to make one."""
+    template = tokenizer.chat_template
+    is_single = template is not None and not template.traits.shows_parallel_calls
+    return syntax.most_calls or (1 if is_single else MAX_FORCED_CALLS)

@@ -1,271 +1,211 @@
-"""Sorts a reply into content, reasoning and tool calls as it is generated.
+"""Sorts a reply into content, reasoning and tool calls as it is generated."""
 
-The parsers take one character at a time, so how the text was cut cannot change the result.
-"""
-
-import json
-import secrets
-import string
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+import contextlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
-MAX_CALL_LENGTH = 256 * 1024  # characters; a longer call is content
-MAX_PADDING = 8  # whitespace characters beside a tag that count as part of it
+from ringserve.text.call_reader import CallReader
+from ringserve.text.cursor import Cursor, Cut, Mismatch, Reading
+from ringserve.text.events import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
+from ringserve.text.formats import CallFormat, ReasoningFormat, pieces
+from ringserve.text.json_schema import Schema
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-
-
-@dataclass(frozen=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    text: str
+MAX_PADDING = 8  # whitespace characters before a tag that count as part of it
+_REREAD = 64  # a longer mismatch is not searched again for a call, which bounds the work
+_ANYTHING = re.compile(".+", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # a JSON object
+@dataclass(frozen=True, kw_only=True)
+class ReplySyntax:
+    """What a reply may hold besides content."""
 
-
-Event = Content | Reasoning | ToolCall
-
-
-class Stage:
-    """Reads a reply, or the part of it after the reasoning. This one finds only content."""
-
-    def read(self, text: str) -> Iterator[Event]:
-        yield Content(text)
-
-    def end(self) -> Iterator[Event]:
-        yield from ()
+    calls: Sequence[CallFormat] = ()
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # each name's parameters
+    most_calls: int | None = None  # later ones are dropped, markup and all
+    only_calls: bool = False  # a grammar allows no content
+    stream_calls: bool = False  # CallStart and CallArguments come before each ToolCall
+    reasoning: Sequence[ReasoningFormat] = ()
+    opened: ReasoningFormat | None = None  # by the prompt
 
 
 class ReplyParser:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    """Text that starts as a call and turns out to be none is content, unless it was streamed."""
+
+    def __init__(self, syntax: ReplySyntax) -> None:
+        self._cursor = Cursor()
+        self._scanner = _Scanner(self._cursor, syntax)
+        self._reading = self._scanner.read()
+
+    @property
+    def open_block(self) -> ReasoningFormat | None:
+        """The reasoning that the text so far ends inside, if any."""
+        return self._scanner.block
 
     def push(self, text: str) -> list[Event]:
-        return _joined(self._stage.read(text))
+        self._cursor.feed(text)
+        next(self._reading, None)
+        events, self._scanner.events = self._scanner.events, []
+        return _joined(events)
 
-    def flush(self) -> list[Event]:
-        """What was held back, once the reply has ended."""
-        return _joined(self._stage.end())
+    def flush(self, cut: bool = False) -> list[Event]:
+        """What was held back, once the reply has ended. If it was `cut` in a call, that is lost."""
+        self._cursor.ended, self._cursor.cut = True, cut
+        return self.push("")
+
+
+class _Scanner:
+    """It is apart from its generator so that no reference cycle keeps a reply's text alive."""
+
+    def __init__(self, cursor: Cursor, syntax: ReplySyntax) -> None:
+        self.events: list[Event] = []
+        self.block = syntax.opened  # the reasoning that is open
+        self._cursor = cursor
+        self._syntax = syntax
+        self._may_open = True  # reasoning opens only where nothing has been said yet
+        self._calls = 0
+        self._in_calls = False  # the held text follows a call, or has begun one
+        self._markup = [text for block in syntax.reasoning for text in block.markup]
+        tags = [tag for block in syntax.reasoning for tag in (block.opening, block.closing)]
+        starts = [*tags, *self._markup, *(form.trigger for form in syntax.calls)]
+        self._initials = {text[0] for text in starts}
+        self._plain = re.compile(rf"[^\s{re.escape(''.join(sorted(self._initials)))}]+")
+
+    def read(self) -> Reading[None]:
+        cursor = self._cursor
+        try:
+            if self.block is not None:
+                yield from self._skip_after(self.block.opening)
+            while (yield from cursor.peek()):
+                yield from self._step()
+        except Cut:
+            held = cursor.settle()
+            if self.block is not None or not self._was_markup(held.strip()):
+                self._say(held)
+
+    def _step(self) -> Reading[None]:
+        """Read the markup that comes next, or else some plain text."""
+        cursor, syntax = self._cursor, self._syntax
+        may_reason = syntax.reasoning and (self._may_open or self.block)
+        if not (may_reason or self._markup or syntax.calls):
+            cursor.take_available(_ANYTHING)
+        elif (yield from cursor.skip_space(MAX_PADDING)) in self._initials:
+            padding = cursor.held
+            with contextlib.suppress(Mismatch):
+                if (yield from self._reasoning_tag()) or (yield from self._any_calls()):
+                    return
+            cursor.held = max(cursor.held, padding + 1)
+            cursor.take_available(self._plain)
+        elif not cursor.take_available(self._plain):
+            cursor.held = 1  # the rest of this whitespace may stand before a tag
+        self._say(cursor.settle())
+
+    def _reasoning_tag(self) -> Reading[bool]:
+        # Each tag that may come next, with the block that is open after it.
+        tags: list[tuple[str, ReasoningFormat | None]] = []
+        if self.block is not None:
+            tags.append((self.block.closing, None))
+        if self._may_open:
+            tags += [(block.opening, self.block or block) for block in self._syntax.reasoning]
+        if self.block is None:
+            tags += [(markup, None) for markup in self._markup]
+        for tag, block in tags:
+            if (yield from self._cursor.accept(tag)):
+                self._cursor.settle()
+                self._may_open |= self.block is not None and block is None
+                self.block = block
+                yield from self._skip_after(tag)
+                return True
+        return False
+
+    def _skip_after(self, tag: str) -> Reading[None]:
+        yield from self._skip("\n " if tag.endswith(" ") else "\n")
+
+    def _skip(self, characters: str) -> Reading[None]:
+        while (yield from self._cursor.take_while(characters.__contains__, 1)):
+            self._cursor.settle()
+
+    def _any_calls(self) -> Reading[bool]:
+        """Try each format. On failure, the cursor is after what need not be read again."""
+        cursor, furthest = self._cursor, 0
+        for form in self._syntax.calls:
+            cursor.held = 0
+            try:
+                yield from (self._last_calls(form) if self.block else self._calls_in(form))
+            except Mismatch:
+                self._in_calls = False
+                furthest = max(furthest, len(cursor.held_text.rstrip()))
+            else:
+                return True
+        cursor.held = furthest if furthest > _REREAD else 0
+        return False
+
+    def _calls_in(self, form: CallFormat) -> Reading[None]:
+        cursor, hidden = self._cursor, self._syntax.most_calls == 0
+        # Markup that is to be hidden goes even if it names no tool.
+        tools = None if hidden and form.is_tagged else self._syntax.tools
+        reader, calls_before = CallReader(cursor, form, tools, self._emit), self._calls
+        try:
+            yield from reader.read(cursor.settle)
+        except Mismatch:
+            is_markup = reader.inside_call or (form.is_tagged and cursor.held_text.strip())
+            if (reader.inside_call and self._syntax.stream_calls) or (hidden and is_markup):
+                yield from self._skip_rest(form)
+            elif reader.inside_call and self._calls > calls_before:
+                self._say(cursor.settle())
+            elif self._calls == calls_before:
+                raise
+        self._may_open = self._in_calls = False
+        cursor.settle()
+        yield from self._skip(" \t\r\n")
+
+    def _skip_rest(self, form: CallFormat) -> Reading[None]:
+        """Drop what is left of a malformed call: up to its closing tag, or else everything."""
+        cursor, last = self._cursor, form.closing or form.call[-1]
+        end = pieces(last)[-1] if isinstance(last, str) and last.endswith(">") else None
+        cursor.settle()
+        while (yield from cursor.peek()) and not (end and (yield from cursor.accept_exactly(end))):
+            cursor.held = 1
+            cursor.settle()
+
+    def _last_calls(self, form: CallFormat) -> Reading[None]:
+        """Calls inside reasoning are only thoughts, unless the reply ends with them."""
+        events: list[Event] = []
+        yield from CallReader(self._cursor, form, self._syntax.tools, events.append).read()
+        if (yield from self._cursor.skip_space()):
+            raise Mismatch
+        self._cursor.settle()
+        for event in events:
+            self._emit(event)
+
+    def _emit(self, event: Event) -> None:
+        most, is_whole = self._syntax.most_calls, isinstance(event, ToolCall)
+        if (most is None or self._calls < most) and (is_whole or self._syntax.stream_calls):
+            self.events.append(event)
+        self._calls += is_whole
+        self._in_calls = True
+
+    def _was_markup(self, held: str) -> bool:
+        """Whether text that could still have become a call or a tag is better dropped."""
+        if self._in_calls or self._syntax.only_calls:
+            return True
+        return len(held) > (MAX_PADDING if held[:1].isalpha() else 1)
+
+    def _say(self, text: str) -> None:
+        self.events.append(Reasoning(text) if self.block else Content(text))
+        self._may_open = False
 
 
 def _joined(events: Iterable[Event]) -> list[Event]:
+    """The events with each run of text as one."""
     result: list[Event] = []
-    for kind, run in groupby((e for e in events if isinstance(e, ToolCall) or e.text), key=type):
-        if kind is ToolCall:
-            result.extend(run)
+    said = (each for each in events if isinstance(each, CallStart | ToolCall) or each.text)
+    for _, run in groupby(said, key=type):
+        first, *rest = run
+        if isinstance(first, Content | Reasoning | CallArguments):
+            texts = [each.text for each in rest if isinstance(each, type(first))]
+            result.append(type(first)("".join([first.text, *texts])))
         else:
-            text = "".join(event.text for event in run if not isinstance(event, ToolCall))
-            result.append(Content(text) if kind is Content else Reasoning(text))
+            result += [first, *rest]
     return result
-
-
-class _TagFinder:
-    """Holds back what may become a tag, and the whitespace before it."""
-
-    def __init__(self, tag: str) -> None:
-        self._tag = tag
-        self._held = ""
-
-    @property
-    def found(self) -> bool:
-        return self._held.endswith(self._tag)
-
-    def push(self, character: str) -> str:
-        """The text that has turned out not to belong to the tag."""
-        text = self._held + character
-        start = 0
-        while not self._may_become_tag(text[start:]):
-            start += 1
-        self._held = text[start:]
-        return text[:start]
-
-    def take(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _may_become_tag(self, text: str) -> bool:
-        rest = text.lstrip()
-        return len(text) - len(rest) <= MAX_PADDING and self._tag.startswith(rest)
-
-
-class ThinkBlock(Stage):
-    """Qwen3's reasoning: one block at the start, which the prompt may have opened already."""
-
-    def __init__(self, answer: Stage, opened: bool) -> None:
-        self._answer = answer
-        self._state = "reasoning" if opened else "start"
-        self._finder = _TagFinder(END_THINK if opened else THINK)
-        self._after_tag = opened
-
-    def read(self, text: str) -> Iterator[Event]:
-        for character in text:
-            if self._after_tag and character == "\n":
-                continue
-            self._after_tag = False
-            if self._state == "answer":
-                yield from self._answer.read(character)
-                continue
-            released = self._finder.push(character)
-            if self._state == "reasoning":
-                yield Reasoning(released)
-            elif released:
-                self._state = "answer"
-                yield from self._answer.read(released + self._finder.take())
-            if self._finder.found:
-                self._state = "reasoning" if self._state == "start" else "answer"
-                self._finder = _TagFinder(END_THINK)
-                self._after_tag = True
-
-    def end(self) -> Iterator[Event]:
-        if self._state == "reasoning":
-            yield Reasoning(self._finder.take())
-        else:
-            yield from self._answer.read(self._finder.take())
-        yield from self._answer.end()
-
-
-class _Candidate:
-    """Text that may be a call, with enough of JSON's syntax to find its end."""
-
-    def __init__(self, opening: str) -> None:
-        self.opening = opening
-        self.characters: list[str] = []
-        self.depth = 0
-        self.in_string = False
-        self._escaped = False
-
-    def push(self, character: str) -> None:
-        self.characters.append(character)
-        if self._escaped:
-            self._escaped = False
-        elif self.in_string:
-            self._escaped = character == "\\"
-            self.in_string = character not in '"\n'  # no string spans lines
-        elif character == '"':
-            self.in_string = True
-        else:
-            self.depth += (character == "{") - (character == "}")
-
-    def ends_with(self, tag: str) -> bool:
-        return not self.in_string and "".join(self.characters[-len(tag) :]) == tag
-
-
-class _Calls(Stage):
-    def __init__(self, names: Collection[str], parallel: bool) -> None:
-        self._names = names
-        self._parallel = parallel
-        self._candidate: _Candidate | None = None
-        self._called = False
-        self._after_call = False
-
-    def _settle(self) -> Iterator[Event]:
-        """Give out the candidate as a call, or else as the text that it was."""
-        candidate, self._candidate = self._candidate, None
-        if candidate is None:
-            return
-        text = "".join(candidate.characters)
-        call = _read_call(text.removesuffix(END_CALL), self._names)
-        self._after_call = call is not None
-        if call is None:
-            yield Content(candidate.opening + text)
-        elif self._parallel or not self._called:
-            self._called = True
-            yield call
-
-
-class HermesCalls(_Calls):
-    """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, anywhere in the reply."""
-
-    def __init__(self, names: Collection[str], parallel: bool) -> None:
-        super().__init__(names, parallel)
-        self._finder = _TagFinder(CALL)
-
-    def read(self, text: str) -> Iterator[Event]:
-        for character in text:
-            if (candidate := self._candidate) is not None:
-                candidate.push(character)
-                if candidate.ends_with(END_CALL) or len(candidate.characters) > MAX_CALL_LENGTH:
-                    yield from self._settle()
-            elif not (self._after_call and character.isspace()):
-                self._after_call = False
-                yield Content(self._finder.push(character))
-                if self._finder.found:
-                    self._candidate = _Candidate(self._finder.take())
-
-    def end(self) -> Iterator[Event]:
-        yield from self._settle()  # models often stop before the closing tag
-        yield Content(self._finder.take())
-
-
-class JsonCalls(_Calls):
-    """Llama 3's calls: a reply that starts with `{"name": ..., "parameters": ...}`."""
-
-    def __init__(self, names: Collection[str], parallel: bool) -> None:
-        super().__init__(names, parallel)
-        self._lead = ""  # before a call: whitespace, a separator or the tag that announces it
-        self._is_content = False
-
-    def read(self, text: str) -> Iterator[Event]:
-        for character in text:
-            if self._is_content:
-                yield Content(character)
-                continue
-            if self._candidate is None and character == "{":
-                self._candidate, self._lead = _Candidate(self._lead), ""
-            if (candidate := self._candidate) is not None:
-                candidate.push(character)
-                if candidate.depth == 0 or len(candidate.characters) > MAX_CALL_LENGTH:
-                    yield from self._settle()
-                    self._is_content = not self._after_call
-            else:
-                self._lead += character
-                if not self._may_lead_to_call():
-                    self._is_content = True
-                    yield Content(self._lead)
-                    self._lead = ""
-
-    def end(self) -> Iterator[Event]:
-        yield from self._settle()
-        lead, self._lead = self._lead, ""
-        if not self._after_call:
-            yield Content(lead)
-
-    def _may_lead_to_call(self) -> bool:
-        rest = self._lead.strip(string.whitespace + (";," if self._after_call else ""))
-        return len(self._lead) - len(rest) <= MAX_PADDING and "<|python_tag|>".startswith(rest)
-
-
-CALL_PARSERS: dict[str, type[HermesCalls] | type[JsonCalls]] = {
-    "hermes": HermesCalls,
-    "llama3_json": JsonCalls,
-}
-
-
-def _read_call(text: str, names: Collection[str]) -> ToolCall | None:
-    try:
-        call = json.loads(text)
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return None
-        arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if call["name"] not in names or not isinstance(arguments, dict):
-            return None
-        encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        encoded.encode()  # an escape may have spelled half of a surrogate pair
-    except (ValueError, RecursionError):
-        return None
-    # Nine letters and digits, since Mistral's templates take no other id back.
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return ToolCall(call_id, call["name"], encoded)

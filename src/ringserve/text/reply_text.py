@@ -15,8 +15,16 @@ class ReplyText:
     ) -> None:
         self.num_chars = 0  # including those that are held back or cut by a stop string
         self._tokens_before_stops = params.min_tokens
+        # A special token that a stop string spells must be seen, or the string could never match.
+        stops = "\n".join(params.stop_strings)
+        spelled = (
+            {id for text, id in tokenizer.marker_ids.items() if text in stops} if stops else ()
+        )
         self._detokenizer = Detokenizer(
-            tokenizer, context=prompt, skip_special_tokens=params.skip_special_tokens
+            tokenizer,
+            context=prompt,
+            skip_special_tokens=params.skip_special_tokens,
+            never_skipped=spelled,
         )
         self._scanner = StopScanner(params.stop_strings, params.include_stop_str_in_output)
 

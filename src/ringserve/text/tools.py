@@ -12,7 +12,8 @@ ToolMode = Literal["none", "auto", "required", "named"]
 
 MAX_TOOLS = 128
 MAX_TOOLS_BYTES = 256 * 1024  # all definitions together, as JSON
-_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+MAX_NAME = 128  # characters
+NAME = re.compile(rf"[\w.:-]{{1,{MAX_NAME}}}", re.ASCII)
 
 
 def check_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
@@ -41,8 +42,8 @@ def _problem(tool: Any) -> str | None:
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
         return ' must be {"type": "function", "function": {"name": ..., "parameters": ...}}'
-    if not isinstance(function.get("name"), str) or not _NAME.fullmatch(function["name"]):
-        return ".function.name must be 1 to 128 letters, digits or characters of _-.:"
+    if not isinstance(function.get("name"), str) or not NAME.fullmatch(function["name"]):
+        return f".function.name must be 1 to {MAX_NAME} letters, digits or characters of _-.:"
     if not isinstance(function.get("description"), str | None):
         return ".function.description must be a string"
     schema = function.get("parameters")
@@ -74,3 +75,20 @@ def read_tool_choice(choice: Any, tools: list[Tool]) -> tuple[ToolMode, list[Too
     if not named:
         raise RequestError("tool_choice must name one of the tools.", param="tool_choice")
     return "named", named
+
+
+def with_defaults(tool: Tool) -> Tool:
+    """A definition with the optional fields that some templates cannot do without.
+
+    gpt-oss's also joins a property's default to a string, so other defaults are written as JSON.
+    """
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    schema = {"type": "object", "properties": {}, **function.get("parameters", {})}
+    if isinstance(schema["properties"], Mapping):
+        schema["properties"] = {
+            name: {**field, "default": json.dumps(field["default"])}
+            if isinstance(field, Mapping) and not isinstance(field.get("default", ""), str)
+            else field
+            for name, field in schema["properties"].items()
+        }
+    return {"type": "function", "function": {"description": "", **function, "parameters": schema}}

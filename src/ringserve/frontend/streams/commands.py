@@ -25,6 +25,7 @@ class Command:
     core_id: int
     frame: frames.ClientFrame | RingserveError
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question
+    is_text: bool = False  # an append's content was text, not token ids
     queued_tokens: int = 0
     reply: ReplyFrames | None = None  # of a generate or an ask
     status: Frame | None = None  # of the stream when that began
@@ -50,15 +51,20 @@ def prepare(
     command: Command,
     engine: Engine,
     opening: frames.OpenFrame,
-    generation_prompt: "array[int] | None",
+    transcript: Transcript | None,
+    last_role: str,
     is_first: bool,
 ) -> None:
-    """Fill in a command's tokens and reply. Only a chat has a `generation_prompt`."""
+    """Fill in a command's tokens and reply. Only a chat has a `transcript`.
+
+    Earlier commands may not have run yet, so where the chat will stand is known only from
+    `last_role`, that of the append which was submitted just before.
+    """
     frame, inputs = command.frame, engine.inputs
     match frame:
         case frames.AppendFrame():
             _require_one(frame, "text", "token_ids")
-            if generation_prompt is None and (frame.role or frame.tool_call_id):
+            if transcript is None and (frame.role or frame.tool_call_id):
                 raise RequestError(
                     "A raw stream has no turns. Leave out role and tool_call_id, or use format "
                     '"chat".',
@@ -66,23 +72,30 @@ def prepare(
                 )
             if frame.text is None:
                 command.token_ids = inputs.token_array(frame.token_ids or (), "token_ids")
-            else:
+            elif transcript is None:
                 command.token_ids = _tokenize(inputs, frame.text, is_first)
+            else:
+                ids = transcript.encode(frame.text, frame.role or "user")
+                command.token_ids, command.is_text = inputs.token_array(ids, "text"), True
             if frame.logprobs and len(command.token_ids) > MAX_SCORED_TOKENS:
                 raise RequestError(
                     f"An append with logprobs may have {MAX_SCORED_TOKENS} tokens; "
                     "send it in parts.",
                     param="logprobs",
                 )
-            frame.text = frame.token_ids = None  # the array is far smaller
+            # The array is far smaller. Only a tool's result may have to be written again.
+            frame.token_ids = None
+            if frame.role != "tool" or frame.pin is not False:
+                frame.text = None
             command.queued_tokens = len(command.token_ids)
         case frames.GenerateFrame():
             arrived_at = time.monotonic()
             if isinstance(frame, frames.AskFrame):
                 command.token_ids = _tokenize(inputs, frame.text, is_first)
+                last_role = "user" if frame.text else last_role
             form = frame.structured_outputs
             plan = inputs.plan_reply(
-                generation_prompt,
+                transcript.prompt_after(last_role) if transcript else None,
                 tools=opening.tools,
                 tool_choice=frame.tool_choice,
                 response_format=frame.response_format,

@@ -4,13 +4,14 @@ from ringserve.core.messages import Sampled
 from ringserve.frontend.outputs import LOWEST_LOGPROB, OutputProcessor
 from ringserve.protocol.wire import Frame
 from ringserve.step import ScoredToken
-from ringserve.text.replies import Content, Reasoning, ToolCall
+from ringserve.text.replies import Content, Event, Reasoning, ToolCall
 from ringserve.text.tokenizer import Tokenizer
 
 
 class ReplyFrames:
     def __init__(self, processor: OutputProcessor, tokenizer: Tokenizer) -> None:
         self.processor = processor
+        self.events: list[Event] = []  # of the latest output
         self._tokenizer = tokenizer
         self._content_chars = 0
         # While text is held back, so is the latest token: if the reply ends, it carries that text.
@@ -25,6 +26,7 @@ class ReplyFrames:
     def add(self, output: Sampled, now: float) -> list[Frame]:
         processor, ready = self.processor, []
         delta = processor.process(output, now)
+        self.events = delta.events
         for token in delta.tokens:
             ready, self._held = self._held, [self._token(token)]
         for event in delta.events:
@@ -39,6 +41,8 @@ class ReplyFrames:
         if delta.finish_reason is not None:
             counts = processor.prompt_tokens, processor.completion_tokens
             self._held.append(done_frame(delta.finish_reason, *counts))
+            if processor.plan is not None and processor.plan.warnings:
+                self._held[-1]["warnings"] = list(processor.plan.warnings)
         elif processor.parser or processor.text.holding:
             return ready
         ready, self._held = ready + self._held, []

@@ -25,6 +25,7 @@ from ringserve.protocol.frames import CommandId
 from ringserve.protocol.parsing import detached, error_reply
 from ringserve.protocol.wire import Frame
 from ringserve.scheduling.prefixes import Scope
+from ringserve.text.turns import Appended, Turns
 
 
 class Stream:
@@ -40,7 +41,7 @@ class Stream:
         listener: Callable[[Frame], None],
         owner: str = "",
     ) -> None:
-        token_ids, self._transcript = open_transcript(engine.inputs, frame)
+        token_ids, transcript = open_transcript(engine.inputs, frame)
         sinks = frame.attention_sinks
         sinks = engine.config.attention_sinks if sinks is None else sinks
         self._ring = ring = stream_ring(
@@ -49,7 +50,7 @@ class Stream:
             **frame.model_dump(include={"window", "pin_budget", "archive", "max_rewind"}),
         )
         self.shape = {
-            "format": "raw" if self._transcript is None else "chat",
+            "format": "raw" if transcript is None else "chat",
             "window": ring.window,
             "attention_sinks": sinks,
             "pin_budget": ring.pin_budget,
@@ -63,7 +64,9 @@ class Stream:
         self._engine = engine
         self._listener = listener
         self._opening = frame
-        self._generation_prompt = self._transcript.reply()[0] if self._transcript else None
+        self._transcript = transcript  # as it opened, for preparing commands on any thread
+        self._turns = Turns(transcript, ring.reach(engine.layout)) if transcript else None
+        self._last_role = "user"  # of the latest append, unless a generate was submitted since
         self._is_empty = not token_ids
         self._pins = Pins(ring.pin_budget)
         self._rewind_log: RewindLog | None = None
@@ -81,7 +84,12 @@ class Stream:
         """Queue a command. An unreadable frame is queued too, so that its error is in order."""
         command = Command(id, self._engine.core.new_ids().start, frame)
         try:
-            prepare(command, self._engine, self._opening, self._generation_prompt, self._is_empty)
+            state = self._transcript, self._last_role, self._is_empty
+            prepare(command, self._engine, self._opening, *state)
+            if isinstance(frame, frames.AppendFrame):
+                self._last_role = frame.role or "user"
+            elif type(frame) is frames.GenerateFrame:
+                self._last_role = "user"
         except Exception as error:
             command.frame = detached(safe_error(error))
         with self._lock:
@@ -138,7 +146,10 @@ class Stream:
             case frames.GenerateFrame():
                 return self._generate(command, isinstance(frame, frames.AskFrame))
             case frames.RewindFrame() if self._rewind_log is not None:
-                return messages.Rewind(*ids, self._rewind_log.take_back(frame))
+                count = asked = self._rewind_log.take_back(frame)
+                if self._turns is not None and (count := self._turns.rewind(asked)) > asked:
+                    self._rewind_log = RewindLog(self._opening.max_rewind)  # nothing is left
+                return messages.Rewind(*ids, count)
             case frames.RewindFrame():
                 raise RequestError(
                     "There is nothing to rewind: only the latest generate can be, and only if "
@@ -153,28 +164,38 @@ class Stream:
         return messages.StreamCommand(*ids)
 
     def _append(self, command: Command, frame: frames.AppendFrame) -> messages.Append:
-        lead_in, transcript, replaced = array("i"), self._transcript, None
-        if transcript is not None:
-            lead_in, transcript = transcript.turn(frame.role or "user", frame.tool_call_id)
-        if is_pin := frame.pin is not False:
-            check_spans_are_seen(self._ring, self._engine.capacity, "pin")
-            replaced = self._pins.add(frame, len(command.token_ids), command.core_id)
-        self._transcript, self._rewind_log = transcript, None
+        is_pin, replaced, core = frame.pin is not False, None, self._engine.core
+
+        def add_pin(num_tokens: int) -> None:
+            nonlocal replaced
+            if is_pin:
+                check_spans_are_seen(self._ring, self._engine.capacity, "pin")
+                replaced = self._pins.add(frame, num_tokens, command.core_id)
+
+        if self._turns is None:
+            add_pin(len(command.token_ids))
+            step = Appended(0, array("i"), command.token_ids)
+        else:
+            turn = frame.role or "user", frame.tool_call_id, command.token_ids
+            step = self._turns.append(
+                *turn, is_text=command.is_text, result=frame.text, check=add_pin
+            )
+        if step.num_dropped:
+            rewind = messages.Rewind(core.new_ids().start, self._id, step.num_dropped)
+            core.send(rewind, {rewind.id: lambda *_: None})  # a failure fails the append too
+        self._rewind_log = None
         self._is_empty &= not command.token_ids
-        content = lead_in.tobytes(), command.token_ids.tobytes()
+        content = step.lead_in.tobytes(), step.token_ids.tobytes()
         return messages.Append(
             command.core_id, self._id, *content, frame.logprobs, is_pin, replaced
         )
 
     def _generate(self, command: Command, is_ask: bool) -> messages.Generate:
         assert command.reply is not None
-        prompt, params, transcript = (
-            command.token_ids,
-            command.reply.processor.params,
-            self._transcript,
-        )
-        if transcript is not None:
-            prompt = transcript.ask(prompt)  # with no question, this is the generation prompt
+        prompt, params = command.token_ids, command.reply.processor.params
+        if self._turns is not None:
+            # With no question, this is the generation prompt.
+            prompt = self._turns.transcript.ask(prompt)
         if self._is_empty and not prompt:
             if is_ask:
                 raise RequestError("The stream and the question are both empty.", param="text")
@@ -221,12 +242,11 @@ class Stream:
                 replies = command.reply.add(output, now)
                 if is_generate:
                     self.position, self.evicted = output.position, output.evicted_tokens
-                    if (
-                        self._rewind_log
-                        and output.token_id is not None
-                        and not output.is_stop_token
-                    ):
+                    token_id = None if output.is_stop_token else output.token_id
+                    if self._rewind_log and token_id is not None:
                         self._rewind_log.add(command.reply.num_chars)
+                    if self._turns is not None:
+                        self._turns.add_to_reply(token_id, command.reply.events)
                 if output.finish_reason is not None:
                     replies[-1] |= self._status() if is_generate else command.status
                 for reply in replies:
@@ -237,7 +257,8 @@ class Stream:
                 command.status = self._status()
                 if is_generate:
                     self._rewind_log = RewindLog(self._opening.max_rewind)
-                    self._transcript = self._transcript and self._transcript.reply()[1].replied()
+                    if self._turns is not None and (plan := command.reply.processor.plan):
+                        self._turns.start_reply(plan.reasoning_syntax)
                 return False
             case _ if isinstance(frame, frames.CloseFrame):
                 del self._sent[command.core_id]
@@ -290,5 +311,5 @@ class Stream:
                 self._queue.appendleft(command)
             self._opening = frames.OpenFrame(type="open")  # the text goes before the socket does
             self._sent.clear()
-            self._barrier = self._transcript = None
+            self._barrier = self._transcript = self._turns = None
             self._dispatch()

@@ -18,7 +18,7 @@ from ringserve.server.openai.schemas import ChatBody
 from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.openai.tokenization import chat_prompt
 from ringserve.server.service import Service
-from ringserve.text.replies import Content, Event, Reasoning
+from ringserve.text.replies import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
 from ringserve.text.tokenizer import Tokenizer
 
 
@@ -38,6 +38,7 @@ def start_chat(service: Service, body: ChatBody, caller: Caller) -> Job:
         response_format=body.response_format,
         structured_outputs=structured_outputs(body),
         parallel_tool_calls=body.parallel_tool_calls,
+        stream_calls=body.stream,
     )
     logprobs = body.top_logprobs if body.logprobs else None
     params = sampling_params(
@@ -105,12 +106,18 @@ class _ChatWriter(Writer):
         for event in events:
             if isinstance(event, Content):
                 change["content"] = change.get("content", "") + event.text
-            elif not isinstance(event, Reasoning):
-                function = {"name": event.name, "arguments": event.arguments}
+            elif isinstance(event, CallArguments):
+                more = {"index": self._calls[index] - 1, "function": {"arguments": ""}}
+                change.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += event.text
+            elif isinstance(event, CallStart) or (
+                isinstance(event, ToolCall) and not self._body.stream
+            ):
+                arguments = event.arguments if isinstance(event, ToolCall) else ""
+                function = {"name": event.name, "arguments": arguments}
                 call = {"index": self._calls[index], "id": event.id, "type": "function"}
                 change.setdefault("tool_calls", []).append(call | {"function": function})
                 self._calls[index] += 1
-            elif self._body.include_reasoning:
+            elif isinstance(event, Reasoning) and self._body.include_reasoning:
                 # vLLM renamed the field, and clients read one name or the other.
                 reasoning = change.get("reasoning", "") + event.text
                 change |= {"reasoning": reasoning, "reasoning_content": reasoning}
