@@ -45,6 +45,28 @@ groups:
         annotations:
           summary: "The pool of {{ $labels.instance }} is nearly full. Raise --kv-cache-memory-bytes."
 
+      - alert: RingserveStreamsNearlyFull
+        expr: >-
+          ringserve:streams_open{job="ringserve"} / ringserve:streams_capacity{job="ringserve"} > 0.9
+          and ringserve:streams_capacity{job="ringserve"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has room for few more streams. Add replicas or cache."
+
+      - alert: RingserveRefusing
+        expr: rate(ringserve:refused_total{job="ringserve", reason!="draining"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} turns work away ({{ $labels.reason }}). Raise that limit."
+
+      - alert: RingserveFeedsBehind
+        expr: min_over_time(ringserve:stream_queued_tokens{job="ringserve"}[10m]) > 10000
+        labels: {severity: warning}
+        annotations:
+          summary: "Feeds on {{ $labels.instance }} arrive faster than the model reads them."
+
       - alert: RingservePreempting
         expr: rate(vllm:num_preemptions_total{job="ringserve"}[5m]) > 0.1
         for: 10m

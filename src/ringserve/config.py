@@ -46,6 +46,7 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 512
     max_num_queued_reqs: int = 2048  # waiting or running, as in vLLM; each choice counts
+    scheduling_policy: str = "fcfs"  # or "priority": how one key's requests are ordered
     enable_prefix_caching: bool = False
     prefix_cache_ttl: float = 300.0  # seconds that an unused prefix stays
     speculative_config: dict[str, Any] | None = None

@@ -24,10 +24,14 @@ class RequestError(RingserveError, ValueError):
 
 
 class OverloadedError(RequestError):
-    """There is no room now; the same request may succeed after `retry_after` seconds."""
+    """There is no room now; the same request may succeed after `retry_after` seconds.
 
-    def __init__(self, message: str, *, retry_after: float = 1.0) -> None:
+    `reason` names the limit, for the metrics.
+    """
+
+    def __init__(self, message: str, *, retry_after: float = 1.0, reason: str = "other") -> None:
         super().__init__(message, code="overloaded")
+        self.reason = reason
         self.retry_after = retry_after
 
 

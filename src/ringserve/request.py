@@ -139,3 +139,4 @@ class Request:
     owner: str = ""  # the API key's identity; cached prefixes never cross owners
     cache_salt: str | None = None
     user: str | None = None  # narrows erasure
+    priority: int = 0  # lower goes first, among the owner's requests

@@ -122,6 +122,18 @@ CASES = {
         {"vllm:kv_cache_usage_perc{": "0.95x30"},
         {"vllm:kv_cache_usage_perc{": "0.8x30"},
     ),
+    "StreamsNearlyFull": (
+        {"ringserve:streams_open{": "19x30", "ringserve:streams_capacity{": "20x30"},
+        {"ringserve:streams_open{": "15x30", "ringserve:streams_capacity{": "20x30"},
+    ),
+    "Refusing": (
+        {'ringserve:refused_total{reason="kv_cache",': "0+1x30"},
+        {'ringserve:refused_total{reason="draining",': "0+1x30"},
+    ),
+    "FeedsBehind": (
+        {"ringserve:stream_queued_tokens{": "0+1000x30"},
+        {"ringserve:stream_queued_tokens{": "50000x24 0 50000x5"},
+    ),
     "Preempting": (
         {"vllm:num_preemptions_total{": "0+20x30"},
         {"vllm:num_preemptions_total{": "0+1x30"},

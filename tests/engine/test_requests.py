@@ -9,7 +9,7 @@ import pytest
 
 from ringserve.core.penalties import SeenTokens
 from ringserve.errors import EngineError, OverloadedError, RequestError
-from ringserve.frontend.output_queue import MAX_UNREAD
+from ringserve.frontend.output_queue import MAX_UNREAD_BYTES
 from ringserve.request import SamplingParams
 from tests.support.engines import Driver, greedy, pool_bytes, random_ids, running, scored, submit
 from tests.support.server import wait_until
@@ -126,8 +126,8 @@ def test_an_unread_request_pauses_and_gives_up_its_place(tiny_model):
     with running(tiny_model, max_num_seqs=1) as engine:
         unread = submit(engine, [5], greedy(1 << 40, window=8))
         assert len(scored(submit(engine, [6], greedy(5)))) == 5
-        assert engine.stats().generation_tokens <= MAX_UNREAD + 10
-        assert len(list(itertools.islice(unread, MAX_UNREAD + 100))) == MAX_UNREAD + 100
+        assert engine.stats().generation_tokens <= MAX_UNREAD_BYTES // 800 + 10
+        assert len(list(itertools.islice(unread, 2000))) == 2000
 
 
 def test_the_queue_has_a_limit(tiny_model):
@@ -136,7 +136,7 @@ def test_the_queue_has_a_limit(tiny_model):
         with pytest.raises(OverloadedError, match="--max-num-queued-reqs"):
             submit(engine, [5], greedy(1))
         endless.cancel()
-        assert [d.finish_reason for d in endless if d.finish_reason] == ["cancelled"] * 2
+        assert not list(endless)
         assert scored(submit(engine, [5], greedy(1)))
 
 

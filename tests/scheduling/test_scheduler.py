@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from ringserve.scheduling.budget import MAX_PREFILL_WAIT
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.prefixes import PrefixCache, Scope
 from ringserve.scheduling.ring import Ring, RingShape
@@ -20,14 +19,14 @@ MAX_LEN = 96
 
 class World:
     def __init__(
-        self, windows=(None,), spare=40, caching=False, free_seqs=6, budget=24, logits_requests=8
+        self, windows=(None,), spare=40, caching=False, max_num_seqs=6, budget=24, logits_requests=8
     ):
         self.layout = layout(windows)
         self.now = 0.0
         prefixes = PrefixCache(50, lambda: self.now) if caching else None
         self.pool = BlockPool(peak_blocks(self.layout, MAX_LEN, budget) + spare, prefixes)
         self.limits = Limits(
-            max_num_seqs=free_seqs,
+            max_num_seqs=max_num_seqs,
             max_tokens=budget,
             max_logits_requests=logits_requests,
             reservable_blocks=spare,
@@ -45,7 +44,7 @@ class World:
             table = BlockTable(self.pool, self.layout)
             memory = Ring(self.pool, self.layout, shape) if shape else table
             sequence = Sequence(memory, prompt, samples=True)
-            sequence.siblings = siblings
+            sequence.siblings, sequence.owner = siblings, scope.owner if scope else ""
             sequence.scope = None if shape else scope or Scope()
             if scored and index == 0:
                 sequence.scored_from = 0
@@ -117,6 +116,8 @@ class World:
                 for blocks, first in zip(memory.groups, memory.first_held, strict=True):
                     held.update(blocks[first:])
         assert held == self.pool.references
+        tables = [each.memory for each in self.history if isinstance(each.memory, BlockTable)]
+        assert self.pool.empty_slots == sum(table.empty_slots for table in tables)
         assert self.scheduler.reserved_blocks <= self.limits.reservable_blocks
 
     def drain(self):
@@ -132,7 +133,7 @@ def test_no_block_leaks_or_is_written_while_shared_and_nothing_starves(seed):
         windows,
         spare=rng.choice([8, 16, 40]) * len(windows),
         caching=seed % 2,
-        free_seqs=rng.choice([1, 3, 12]),
+        max_num_seqs=rng.choice([1, 3, 12]),
         budget=rng.choice([3, 24, 64]),
         logits_requests=rng.choice([2, 8, 64]),
     )
@@ -175,7 +176,7 @@ def test_no_block_leaks_or_is_written_while_shared_and_nothing_starves(seed):
 
 
 def test_a_long_request_ends_under_an_endless_flood_of_short_ones():
-    world = World(spare=2, free_seqs=12)
+    world = World(spare=2, max_num_seqs=12)
     [long] = world.add([1] * 50, MAX_LEN - 50)
     for _ in range(300):
         world.add([2] * 9, 12)
@@ -187,12 +188,12 @@ def test_a_long_request_ends_under_an_endless_flood_of_short_ones():
 
 
 def test_a_prompt_advances_although_decoding_could_take_every_step():
-    world = World(spare=100, free_seqs=12, budget=4)
+    world = World(spare=100, max_num_seqs=12, budget=4)
     for _ in range(4):
         world.add([1], 90)
     world.step()
     [prompt] = world.add([2] * 8, 1)
-    for _ in range(2 * (MAX_PREFILL_WAIT + 1)):
+    for _ in range(8):
         world.step()
     assert prompt not in world.history
 

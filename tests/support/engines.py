@@ -33,8 +33,8 @@ def greedy(max_tokens, **params):
     return SamplingParams(**{"temperature": 0, "ignore_eos": True} | params, max_tokens=max_tokens)
 
 
-def submit(engine, prompt, params, **fields):
-    return engine.submit(Request(prompt_token_ids=prompt, params=params, **fields))
+def submit(engine, prompt, params, queue=None, **fields):
+    return engine.submit(Request(prompt_token_ids=prompt, params=params, **fields), queue=queue)
 
 
 def scored(generation, index=0):
@@ -92,7 +92,7 @@ class Driver:
 
     def generate(self, params, **fields):
         """The replies without their ids, so that two streams' can be compared."""
-        replies = self.until(self.send("generate", params=params, **fields))
+        replies = self.until(self.send("generate", params=params, **fields), queue=queue)
         return [{key: value for key, value in r.items() if key != "id"} for r in replies]
 
     def __enter__(self):

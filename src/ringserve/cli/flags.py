@@ -126,6 +126,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", type=count(1), metavar="N", help="sequences that run at once")
     add("--max-num-batched-tokens", type=count(1), metavar="N", help="tokens in one step")
     add("--max-num-queued-reqs", type=count(1), metavar="N", help="choices waiting or running")
+    add("--scheduling-policy", choices=("fcfs", "priority"), help="the order of a key's requests")
     add("--enable-prefix-caching", help="keep prompts' blocks for reuse (default: off)")
     add("--prefix-cache-ttl", type=number(0), metavar="SECONDS", help="life of an unused prefix")
     add(

@@ -99,16 +99,20 @@ class InFlightBatch:
     def placeholders(self) -> dict[Sequence, int] | None:
         """For async scheduling, the logits request that samples each sequence's next token.
 
-        None if the next step cannot be scheduled before this one's tokens are known.
+        A sequence whose next sample depends on this token sits out the next step. None means that
+        this step is to be waited for: it has a draft or a partial prefill, or half would sit out.
         """
-        places = {}
+        places, sitting_out = {}, 0
         for each, end in zip(self.scheduled, self._firsts[1:], strict=True):
             if each.is_void:
                 continue
-            if not each.samples or each.draft or not each.sequence.task.sampler.can_run_ahead:
+            if not each.samples or each.draft:
                 return None
-            places[each.sequence] = end - 1
-        return None if self._failures else places
+            if each.sequence.task.sampler.can_run_ahead:
+                places[each.sequence] = end - 1
+            else:
+                sitting_out += 1
+        return None if self._failures or sitting_out >= max(1, len(places)) else places
 
     def deliver(self, result: StepResult) -> None:
         # Listed first, because a sequence that the commit preempts still gets its results.

@@ -84,6 +84,13 @@ class Capacity:
         """The window of a stream with no other option set; 0 if none fits."""
         return self.largest_window(self._default_shape(self.config.window or DEFAULT_WINDOW))
 
+    @property
+    def max_default_streams(self) -> int:
+        if not (window := self.default_window):
+            return 0
+        blocks = self._default_shape(window).num_blocks(self.layout)
+        return min(self.config.max_streams, self.reservable_blocks // blocks)
+
     def largest_window(self, shape: RingShape) -> int:
         """The largest window up to the shape's own that fits the model and the pool, or 0."""
         if self.rope_varies_with_length:
@@ -142,7 +149,7 @@ class Capacity:
         ]
         if window := self.default_window:
             blocks = self._default_shape(window).num_blocks(layout)
-            count = min(self.config.max_streams, self.reservable_blocks // blocks)
+            count = self.max_default_streams
             lines.append(
                 f"Streams: {count:,} fit with {self.config.attention_sinks} sinks and a window of "
                 f"{window:,}, at {blocks * layout.block_bytes / 2**20:,.1f} MiB each"

@@ -36,6 +36,7 @@ class AddRequest(Message):
     params: SamplingParams  # with its seed and max_tokens set, and no structured_outputs
     ring: RingShape | None
     scope: Scope
+    priority: int
 
 
 class Abort(Message):
@@ -55,7 +56,7 @@ class OpenStream(Message):
     stream: int
     token_ids: bytes
     ring: RingShape
-    scope: Scope
+    owner: str
 
 
 class StreamCommand(Message):
@@ -143,15 +144,16 @@ class Failed(Message):
     code: str | None = None  # None for an EngineError
     param: str | None = None
     retry_after: float | None = None
+    reason: str | None = None
 
     @classmethod
     def of(cls, id: int, error: RingserveError) -> "Failed":
-        fields = (getattr(error, name, None) for name in ("code", "param", "retry_after"))
+        fields = (getattr(error, name, None) for name in ("code", "param", "retry_after", "reason"))
         return cls(id, str(error), *fields)
 
     def error(self) -> RingserveError:
-        if self.retry_after is not None:
-            return OverloadedError(self.message, retry_after=self.retry_after)
+        if self.retry_after is not None and self.reason is not None:
+            return OverloadedError(self.message, retry_after=self.retry_after, reason=self.reason)
         if self.code is not None:
             return RequestError(self.message, param=self.param, code=self.code)
         return EngineError(self.message)

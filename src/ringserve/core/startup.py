@@ -13,6 +13,7 @@ from ringserve.request import check_count
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.prefixes import PrefixCache
 from ringserve.scheduling.ring import RingShape
+from ringserve.scheduling.scheduled import CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM
 from ringserve.scheduling.scheduler import Limits, Scheduler
 from ringserve.step import UNBOUNDED
 from ringserve.text.grammar import GrammarCompiler
@@ -35,6 +36,8 @@ def check_config(config: EngineConfig) -> None:
     for name in ("target_token_time_ms", "step_timeout"):
         if (value := getattr(config, name)) is not None and not value > 0:
             raise StartupError(f"--{name.replace('_', '-')} must be above 0.")
+    if config.scheduling_policy not in ("fcfs", "priority"):
+        raise StartupError("--scheduling-policy must be fcfs or priority.")
     if config.block_size not in BLOCK_SIZES:
         raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
 
@@ -81,6 +84,7 @@ def make_scheduler(capacity: Capacity, runner: Runner) -> Scheduler:
         max_logits_requests=runner.max_logits_requests,
         reservable_blocks=capacity.reservable_blocks,
         long_rope_after=runner.model_config.long_rope_threshold or UNBOUNDED,
+        prefill_quantum=GPU_PREFILL_QUANTUM if runner.on_gpu else CPU_PREFILL_QUANTUM,
         stages=runner.depth,
     )
     return Scheduler(BlockPool(capacity.num_blocks, prefixes), limits)

@@ -44,7 +44,7 @@ class StreamState:
         self._ended = ended
         self._ring = Ring(scheduler.pool, layout, command.ring)
         self._sequence = Sequence(self._ring, array("i", command.token_ids))
-        self._sequence.task = self
+        self._sequence.task, self._sequence.owner = self, command.owner
         self._queue: deque[StreamCommand] = deque()
         self._appending: deque[Done] = deque()  # each is sent when its position is reached
         self._pins: dict[int, int] = {}  # the ring's handles, by the id of the append
@@ -62,6 +62,7 @@ class StreamState:
                 "The KV cache has no room for another stream. Close one, ask for a smaller "
                 "window, or retry later.",
                 retry_after=5,
+                reason="kv_cache",
             )
             self._outbox.add(Failed.of(id, error))
             self._end(error)
@@ -196,7 +197,7 @@ class StreamState:
             own = stream.tokens(stream.num_computed, position) + prompt
             fork = Sequence(Fork(self._ring, stream.num_computed), own)
             fork.samples, fork.in_stream = sampler.finish_reason is None, True
-            self._ring.held_from = stream.num_computed
+            fork.owner, self._ring.held_from = stream.owner, stream.num_computed
             self._ask = RequestState(
                 command.id, fork, sampler, self._scheduler, outbox, self._ask_ended
             )

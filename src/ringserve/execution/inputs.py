@@ -39,8 +39,14 @@ def _prepare_group(
         segments, count, position = chunk.segments[group], len(chunk.token_ids), chunk.position
         probe = chunk.probe and group == 0
         chunk_rows += (first_row, count, position, first_segment, len(segments), probe)
-        positions += range(position, position + count)
-        _add_slots(slots, segments[-1], position, count, block_size)
+        home = segments[-1]
+        if count == 1:  # most chunks of a busy step, for which ranges would cost more than the rest
+            positions.append(position)
+            block, within = divmod(position + home.offset, block_size)
+            slots.append(home.blocks[block % len(home.blocks)] * block_size + within)
+        else:
+            positions += range(position, position + count)
+            _add_slots(slots, home, position, count, block_size)
         first_other = num_tokens + len(others)
         for segment in segments:
             rotated_at, moves = segment.query_position, segment.query_moves

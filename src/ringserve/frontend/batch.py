@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from ringserve.errors import OverloadedError
 from ringserve.frontend.engine import Engine
-from ringserve.frontend.output_queue import OutputQueue
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
 
@@ -13,7 +12,7 @@ def run_batch(
     engine: Engine, requests: Sequence[Request], finished: Callable[[int, list[Delta]], object]
 ) -> None:
     """Call `finished` with each request's index and deltas. An error cancels all the others."""
-    queue = OutputQueue(engine.core.send)
+    queue = engine.new_queue()
     deltas: dict[int, list[Delta]] = {}
     choices_left: dict[int, int] = {}
     try:

@@ -1,6 +1,5 @@
 """The engine as its callers see it. Every method may be called from any thread."""
 
-import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,13 +9,14 @@ from typing import TYPE_CHECKING
 from ringserve.config import EngineConfig
 from ringserve.core import messages
 from ringserve.core.client import CoreProcess, CoreThread
-from ringserve.errors import EngineError, OverloadedError, RequestError
+from ringserve.errors import EngineError, RequestError
 from ringserve.frontend.connection import CoreConnection, Handler
 from ringserve.frontend.inputs import InputProcessor
-from ringserve.frontend.output_queue import OutputQueue
+from ringserve.frontend.output_queue import OutputQueue, UnreadBytes
 from ringserve.frontend.outputs import Observer, OutputProcessor
+from ringserve.frontend.quotas import Quota
 from ringserve.frontend.rings import request_ring
-from ringserve.request import Request, SamplingParams, sampling_overrides
+from ringserve.request import Request, SamplingParams, check_count, sampling_overrides
 from ringserve.scheduling.prefixes import Scope
 from ringserve.text import lark
 from ringserve.text.replies import ReplyPlan, check_parsers
@@ -50,8 +50,9 @@ class Engine:
         self.max_model_len = capacity.max_model_len
         self.default_window = capacity.default_window
         self.startup_lines = [f"Model: {config.model}, {ready.description}", *capacity.describe()]
-        self.choices = Quota(config.max_num_queued_reqs, "requests (--max-num-queued-reqs)", 1)
-        self.streams = Quota(config.max_streams, "streams (--max-streams)", 5)
+        self.unread = UnreadBytes()
+        self.choices = Quota.of_choices(config.max_num_queued_reqs)
+        self.streams = Quota.of_streams(config.max_streams)
 
     @property
     def runner(self) -> "Runner":
@@ -74,6 +75,9 @@ class Engine:
     def stats(self) -> messages.EngineStats:
         return self.core.stats
 
+    def new_queue(self) -> OutputQueue:
+        return OutputQueue(self.core.send, self.unread)
+
     def submit(
         self, request: Request, plan: ReplyPlan | None = None, queue: OutputQueue | None = None
     ) -> OutputQueue:
@@ -84,13 +88,21 @@ class Engine:
         if params.n > self.choices.limit:
             message = f"n is above --max-num-queued-reqs; use at most {self.choices.limit}."
             raise RequestError(message, param="n")
+        check_count("priority", request.priority, -(1 << 63), (1 << 63) - 1)
+        if request.priority and self.config.scheduling_policy != "priority":
+            raise RequestError(
+                "priority needs a server with --scheduling-policy priority. Leave it out.",
+                param="priority",
+                code="unsupported",
+            )
         prompt = self.inputs.token_array(request.prompt_token_ids, "prompt")
         ring = request_ring(request, len(prompt), self.capacity, self.stats().stream_blocks)
         if params.max_tokens is None:
             room = ring.window if ring else self.max_model_len - len(prompt)
             params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
-        queue, ids = queue or OutputQueue(self.core.send), self.core.new_ids(params.n)
+        queue, ids = queue or self.new_queue(), self.core.new_ids(params.n)
         handlers: dict[int, Handler] = {}
+        lengths: list[int] = []
         for index, id in enumerate(ids):
             reply = OutputProcessor(
                 self.observer,
@@ -102,18 +114,20 @@ class Engine:
                 index,
                 len(prompt),
             )
+            reply.choice_lengths = lengths
             reply.start(self.tokenizer, prompt)
-            handlers[id] = partial(self._deliver, reply, queue)
-        self.choices.take(params.n)
+            handlers[id] = partial(self._deliver, request.owner, reply, queue)
+        self.choices.take(request.owner, params.n)
         try:
             params = self.prepare(ids.start, params)
         except BaseException:
-            self.choices.give_back(params.n)
+            self.choices.give_back(request.owner, params.n)
             raise
         queue.expect(ids)
         scope = Scope(request.owner, request.cache_salt, request.user)
         self.core.send(
-            messages.AddRequest(ids.start, prompt.tobytes(), params, ring, scope), handlers
+            messages.AddRequest(ids.start, prompt.tobytes(), params, ring, scope, request.priority),
+            handlers,
         )
         return queue
 
@@ -139,35 +153,18 @@ class Engine:
         self.core.close(1 if stuck else self.config.step_timeout)
 
     def _deliver(
-        self, reply: OutputProcessor, queue: OutputQueue, output: messages.Output, now: float
+        self,
+        owner: str,
+        reply: OutputProcessor,
+        queue: OutputQueue,
+        output: messages.Output,
+        now: float,
     ) -> None:
         if isinstance(output, messages.Sampled):
             delta = reply.process(output, now)
             if delta.finish_reason is not None:
-                self.choices.give_back()
+                self.choices.give_back(owner)
             queue.put(output.id, delta)
         elif isinstance(output, messages.Failed):
-            self.choices.give_back()
+            self.choices.give_back(owner)
             queue.fail(output.error())
-
-
-class Quota:
-    def __init__(self, limit: int, name: str, retry_after: float) -> None:
-        self.limit = limit
-        self.taken = 0
-        self._message = f"The server has its limit of {limit} {name}. Retry shortly."
-        self._retry_after = retry_after
-        self._lock = threading.Lock()
-
-    def check(self, count: int = 1) -> None:
-        if self.taken + count > self.limit:
-            raise OverloadedError(self._message, retry_after=self._retry_after)
-
-    def take(self, count: int = 1) -> None:
-        with self._lock:
-            self.check(count)
-            self.taken += count
-
-    def give_back(self, count: int = 1) -> None:
-        with self._lock:
-            self.taken -= count

@@ -56,6 +56,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many. Outputs come in the prompts' order."""
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
@@ -66,6 +67,10 @@ class LLM:
             text, token_ids, salt = self._read_prompt(prompt)
             texts.append(text)
             requests.append(Request(prompt_token_ids=token_ids, params=params, cache_salt=salt))
+        if priority is not None and len(priority) != len(requests):
+            raise RequestError("Give one priority for each prompt.", param="priority")
+        for request, each in zip(requests, priority or (), strict=False):
+            request.priority = each
         return self._run(texts, requests, use_tqdm)
 
     def chat(

@@ -10,7 +10,11 @@ from ringserve.core.messages import Abort, Command, Pause
 from ringserve.errors import RingserveError
 from ringserve.frontend.outputs import Delta
 
-MAX_UNREAD = 4096  # tokens and scores; at this many the requests pause until half are read
+# A queue's requests pause when it holds this much, and go on when half of it is read.
+MAX_UNREAD_BYTES = 1 << 20
+# Once all queues together hold this much, the limit of each is the smaller one.
+MAX_TOTAL_UNREAD_BYTES = 128 << 20
+MIN_UNREAD_BYTES = 16 << 10
 _DELTAS_PER_READ = 32
 
 
@@ -23,16 +27,38 @@ def call_on(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> No
             loop.call_soon_threadsafe(action)
 
 
+def size_of(delta: Delta) -> int:
+    """An estimate from above of the bytes that a delta's objects take."""
+    size = 600 + 2 * len(delta.text)
+    for token in (*delta.prompt_scores, *delta.tokens):
+        size += 200 + 160 * len(token.top)
+    return size
+
+
+class UnreadBytes:
+    """What an engine's output queues hold together. Its lock guards each of them too."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.lock = threading.RLock()
+
+    @property
+    def limit(self) -> int:
+        return MAX_UNREAD_BYTES if self.total < MAX_TOTAL_UNREAD_BYTES else MIN_UNREAD_BYTES
+
+
 class OutputQueue:
     """Ends after each choice's last delta. Call `cancel` if you stop reading before that."""
 
-    def __init__(self, send: Callable[[Command], None]) -> None:
+    def __init__(self, send: Callable[[Command], None], all_queues: UnreadBytes) -> None:
         self.num_requests = 0
         self._send = send
-        self._lock = threading.RLock()
-        self._deltas: deque[Delta] = deque()
+        self._all = all_queues
+        self._lock = all_queues.lock
+        self._deltas: deque[tuple[Delta, int]] = deque()
         self._unfinished: set[int] = set()
         self._unread = 0
+        self._is_cancelled = False
         self._paused = False
         self._error: RingserveError | None = None
         self._wake: Callable[[], object] | None = None
@@ -44,11 +70,17 @@ class OutputQueue:
 
     def put(self, id: int, delta: Delta) -> None:
         with self._lock:
-            self._deltas.append(delta)
-            self._unread += len(delta.tokens) + len(delta.prompt_scores)
+            if not self._is_cancelled:
+                self._deltas.append((delta, size := size_of(delta)))
+                self._unread += size
+                self._all.total += size
             if delta.finish_reason is not None:
                 self._unfinished.discard(id)
-            if self._unread >= MAX_UNREAD and not self._paused:
+            if (
+                self._unread >= MIN_UNREAD_BYTES
+                and self._unread >= self._all.limit
+                and not self._paused
+            ):
                 self._pause(True)
             self._notify()
 
@@ -56,14 +88,22 @@ class OutputQueue:
         """One choice's failure ends all the others."""
         with self._lock:
             if self._error is None:
-                self.cancel()
+                self._abort()
                 self._error = error
             self._notify()
 
     def cancel(self) -> None:
+        """End the requests, and drop what is unread."""
         with self._lock:
-            if self._unfinished and self._error is None:
-                self._send(Abort(list(self._unfinished)))
+            self._abort()
+            self._is_cancelled = True
+            self._deltas.clear()
+            self._all.total -= self._unread
+            self._unread = 0
+
+    def _abort(self) -> None:
+        if self._unfinished and self._error is None and not self._is_cancelled:
+            self._send(Abort(list(self._unfinished)))
 
     def read(self) -> list[Delta]:
         """Wait for some deltas. There are none once every choice has ended."""
@@ -107,10 +147,12 @@ class OutputQueue:
                     raise self._error
                 self._wake = wake
                 return None if self._unfinished else []
-            deltas = []
-            for _ in range(min(len(self._deltas), _DELTAS_PER_READ)):
-                deltas.append(delta := self._deltas.popleft())
-                self._unread -= len(delta.tokens) + len(delta.prompt_scores)
-            if self._paused and self._unread <= MAX_UNREAD // 2:
+            deltas: list[Delta] = []
+            while self._deltas and len(deltas) < _DELTAS_PER_READ:
+                delta, size = self._deltas.popleft()
+                deltas.append(delta)
+                self._unread -= size
+                self._all.total -= size
+            if self._paused and self._unread <= self._all.limit // 2:
                 self._pause(False)
             return deltas

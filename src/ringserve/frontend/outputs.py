@@ -1,7 +1,7 @@
 """The output processor: detokenising, stop strings, parsers, usage and latency, for every API."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ringserve.core.messages import Sampled
 from ringserve.request import FinishReason, SamplingParams
@@ -60,10 +60,11 @@ class OutputProcessor:
     request: int = 0
     index: int = 0
     prompt_tokens: int = 0
+    choice_lengths: list[int] = field(default_factory=list)  # shared by a request's choices
     completion_tokens: int = 0
     scheduled_at: float | None = None
     first_token_at: float | None = None
-    _last_token_at: float = 0.0
+    last_token_at: float = 0.0
     _called_tool: bool = False
 
     def start(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
@@ -103,12 +104,12 @@ class OutputProcessor:
 
     def _count_token(self, now: float) -> None:
         if self.completion_tokens:
-            self.observer.next_token(now - self._last_token_at)
+            self.observer.next_token(now - self.last_token_at)
         else:
             self.first_token_at = now
             self.observer.first_token(now - self.arrived_at)
         self.completion_tokens += 1
-        self._last_token_at = now
+        self.last_token_at = now
 
     def _finish(self, delta: Delta, output: Sampled, reason: FinishReason, now: float) -> None:
         if self.text.stop_string is not None:
@@ -119,4 +120,5 @@ class OutputProcessor:
         is_call = reason == "stop" and self._called_tool and not says_stop
         delta.finish_reason = "tool_calls" if is_call else reason
         self.scheduled_at = output.scheduled_at
+        self.choice_lengths.append(self.completion_tokens)
         self.observer.finished(self, reason, now)

@@ -30,6 +30,7 @@ def request_ring(
             "Open streams hold the KV cache that this window needs. Retry later, or ask for a "
             "smaller window.",
             retry_after=5,
+            reason="kv_cache",
         )
     return shape
 

@@ -18,9 +18,9 @@ except ImportError:  # a checkout that was not built can still run the torch bac
     wipe_stack, WIPES_STACKS = lambda: None, False
 
 
-def wipe_residue() -> None:
+def wipe_residue(generation: int = 2) -> None:
     urlsplit.cache_clear()  # type: ignore[attr-defined]
-    gc.collect()
+    gc.collect(generation)
     wipe_stack()
 
 

@@ -1,14 +1,95 @@
-"""Shares a step's tokens: decoding sequences first, then prompts, then drafts."""
+"""Shares one step among the running sequences. docs/scheduling.md states the policy."""
 
-from collections.abc import Collection, Container
+from collections import Counter
+from collections.abc import Callable, Collection, Container
+from enum import IntEnum
+from math import ceil
+from operator import attrgetter
 
 from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.scheduled import Limits, ScheduledSequence
 from ringserve.scheduling.sequence import Sequence
 
-MAX_PREFILL_WAIT = 4  # steps in which decoding may take the whole budget
-# A larger step is bound by arithmetic, where a guessed token costs as much as a real one.
+# A larger step is bound by arithmetic, where a draft token costs as much as a real one.
 MAX_TOKENS_WITH_DRAFTS = 32
+SHORT_QUANTA = 3  # a prefill with at most this many quanta left is short
+# Beside its quantum, slower work gets this many tokens for each token of the quicker work.
+TOKENS_PER_QUICK_TOKEN = 2
+
+_in_turn = attrgetter("priority", "last_served")
+
+
+class Lane(IntEnum):
+    DECODE = 0
+    SHORT_PREFILL = 1
+    LONG_PREFILL = 2
+
+
+_DECODE = Lane.DECODE  # an enum's attribute is slow to read
+_WEIGHTS = {Lane.DECODE: 8, Lane.SHORT_PREFILL: 8, Lane.LONG_PREFILL: 1}
+
+
+class Group:
+    """One key's streams or its requests, in one lane, with the tokens that each is to get."""
+
+    def __init__(
+        self, owner: str, in_stream: bool, lane: Lane, wanted: dict[Sequence, int]
+    ) -> None:
+        self.owner, self.in_stream, self.lane = owner, in_stream, lane
+        self.sequences = sorted(wanted, key=_in_turn)
+        self.tokens = list(map(wanted.__getitem__, self.sequences))
+
+    def logits(self) -> list[int]:
+        """How many rows of logits each sequence needs: one for each token sampled or scored."""
+        if self.lane is _DECODE:
+            return self.tokens
+        return [
+            max(0, count - max(0, min(each.scored_from, each.num_tokens - 1) - each.num_computed))
+            for each, count in zip(self.sequences, self.tokens, strict=True)
+        ]
+
+    def cut_tokens(self, costs: list[int], share: int) -> None:
+        """Serve the sequences in turn while the share lasts. A token less costs one unit less."""
+        kept = {}
+        for sequence, count, cost in zip(self.sequences, self.tokens, costs, strict=True):
+            paid = min(cost, share)
+            share -= paid
+            if count + paid > cost:
+                kept[sequence] = count + paid - cost
+        self.sequences, self.tokens = list(kept), list(kept.values())
+
+    def cut_sequences(self, _costs: list[int], share: int) -> None:
+        del self.sequences[share:], self.tokens[share:]
+
+
+def _fit(
+    groups: list[Group],
+    total: int,
+    costs: Callable[[Group], list[int]] = attrgetter("tokens"),
+    cut: Callable[[Group, list[int], int], None] = Group.cut_tokens,
+) -> None:
+    """Max-min fairness: equal parts of `total` for keys, and a key's part split by lane.
+
+    What a group does not need goes to the others.
+    """
+    wanted = {group: each for group in groups if sum(each := costs(group))}
+    demands = {group: sum(each) for group, each in wanted.items()}
+    if sum(demands.values()) <= total:
+        return
+    # One unit each comes first, so that groups take turns if there are more groups than units.
+    served = sorted(demands, key=lambda group: group.sequences[0].last_served)[:total]
+    shares = dict.fromkeys(demands, 0)
+    key_weights: Counter[str] = Counter()
+    for group in served:
+        key_weights[group.owner] += _WEIGHTS[group.lane]
+    weights = {group: _WEIGHTS[group.lane] / key_weights[group.owner] for group in served}
+    left, weight_left = total - len(served), float(len(key_weights))
+    for group in sorted(served, key=lambda group: demands[group] / weights[group]):
+        more = min(demands[group] - 1, left, ceil(left * weights[group] / weight_left))
+        shares[group] = 1 + more
+        left, weight_left = left - more, weight_left - weights[group]
+    for group, share in shares.items():
+        cut(group, wanted[group], share)
 
 
 class TokenBudget:
@@ -16,7 +97,6 @@ class TokenBudget:
         self.prefill_tokens = limits.max_tokens  # in a step that also decodes; see `Pacer`
         self._limits = limits
         self._clock = 0
-        self._steps_without_prefill = 0
 
     def tick(self) -> int:
         self._clock += 1
@@ -25,65 +105,62 @@ class TokenBudget:
     def share(
         self, running: Collection[Sequence], placeholders: Container[Sequence]
     ) -> list[ScheduledSequence]:
-        """Among equals, the sequence that was served longest ago comes first."""
         limits = self._limits
-        active = [sequence for sequence in running if sequence.remaining and not sequence.paused]
-        decoding: list[Sequence] = []
-        prompts: list[Sequence] = []
-        for sequence in sorted(active, key=lambda sequence: sequence.last_served):
-            if sequence.in_flight and sequence not in placeholders:
-                continue
-            (decoding if sequence.in_flight or sequence.remaining == 1 else prompts).append(
-                sequence
-            )
-        ready = decoding + prompts
-        self._steps_without_prefill = self._steps_without_prefill + 1 if prompts else 0
-        if self._steps_without_prefill > MAX_PREFILL_WAIT:
-            ready.insert(0, ready.pop(len(decoding)))
+        groups, num_active, decodes = self._groups(running, placeholders)
+        prefill = [group for group in groups if group.lane is not _DECODE]
+        if prefill and decodes:
+            _fit(prefill, self.prefill_tokens)
+        # One key's requests alone are a batch job, for which throughput counts most.
+        if prefill and any(each.in_stream or each.owner != groups[0].owner for each in groups):
+            for lane in (Lane.SHORT_PREFILL, Lane.DECODE):
+                if quick := sum(sum(group.tokens) for group in groups if group.lane is lane):
+                    slower = [group for group in groups if group.lane > lane]
+                    _fit(slower, limits.prefill_quantum + TOKENS_PER_QUICK_TOKEN * quick)
+        _fit(groups, limits.max_tokens)
+        max_num_seqs = min(limits.max_num_seqs, ceil(num_active / limits.stages))
+        _fit(groups, max_num_seqs, lambda group: [1] * len(group.tokens), Group.cut_sequences)
+        _fit(groups, limits.max_logits_requests, Group.logits)
 
-        batch: list[ScheduledSequence] = []
-        free_seqs = min(limits.max_num_seqs, -(-len(active) // limits.stages))
-        tokens, logits_requests, prefill = (
-            limits.max_tokens,
-            limits.max_logits_requests,
-            limits.max_tokens,
-        )
-        if prompts and any(sequence.decodes for sequence in active):
-            prefill = self.prefill_tokens
-        for sequence in ready:
-            if not tokens or not logits_requests or len(batch) == free_seqs:
-                break
-            is_prompt = not sequence.in_flight and sequence.remaining > 1
-            if is_prompt and not prefill:
-                continue
-            sequence.last_served = self.tick()
-            scheduled = self._slice(
-                sequence, min(tokens, prefill) if is_prompt else 1, logits_requests
+        batch = []
+        for group in groups:
+            for sequence, count in zip(group.sequences, group.tokens, strict=True):
+                sequence.last_served = self._clock = self._clock + 1
+                start = sequence.num_tokens if sequence.in_flight else sequence.num_computed
+                batch.append(ScheduledSequence(sequence, start, start + count))
+        if (tokens := sum(sum(group.tokens) for group in groups)) < MAX_TOKENS_WITH_DRAFTS:
+            rows = limits.max_logits_requests - sum(sum(group.logits()) for group in groups)
+            self._add_drafts(
+                batch, min(rows, min(limits.max_tokens, MAX_TOKENS_WITH_DRAFTS) - tokens)
             )
-            if scheduled is not None:
-                batch.append(scheduled)
-                tokens -= scheduled.end - scheduled.start
-                logits_requests -= len(scheduled.scored) + scheduled.samples
-                if is_prompt:
-                    prefill -= scheduled.end - scheduled.start
-                    self._steps_without_prefill = 0
-        spare = MAX_TOKENS_WITH_DRAFTS - (limits.max_tokens - tokens)
-        self._add_drafts(batch, min(tokens, logits_requests, spare))
         return batch
 
-    def _slice(
-        self, sequence: Sequence, tokens: int, logits_requests: int
-    ) -> ScheduledSequence | None:
-        if sequence.in_flight:
-            start = sequence.num_tokens
-            end = min(start + 1, self._horizon(sequence))
-        else:
-            start = sequence.num_computed
-            end = start + min(sequence.remaining, tokens)
-            end = min(end, max(start, sequence.scored_from) + logits_requests)
-        if isinstance(sequence.memory, Ring):
-            end = min(end, sequence.memory.limit(sequence.num_computed))
-        return ScheduledSequence(sequence, start, end) if end > start else None
+    def _groups(
+        self, running: Collection[Sequence], placeholders: Container[Sequence]
+    ) -> tuple[list[Group], int, bool]:
+        """Also, counting those in flight, how many sequences have work and whether any decodes."""
+        wanted: dict[tuple[str, bool, Lane], dict[Sequence, int]] = {}
+        num_active, decodes, short = 0, False, SHORT_QUANTA * self._limits.prefill_quantum
+        for sequence in running:
+            if sequence.paused or not (count := sequence.remaining):
+                continue
+            num_active += 1
+            start, lane = sequence.num_computed, _DECODE
+            if count == 1 and sequence.samples:
+                decodes = True
+            elif not sequence.in_flight:
+                lane = Lane.SHORT_PREFILL if count <= short else Lane.LONG_PREFILL
+            if sequence.in_flight:
+                start, count = sequence.num_tokens, 1
+                if sequence not in placeholders or start >= self._horizon(sequence):
+                    continue
+            if isinstance(memory := sequence.memory, Ring):
+                count = min(count, memory.limit(sequence.num_computed) - start)
+            if count > 0:
+                if (key := (sequence.owner, sequence.in_stream, lane)) not in wanted:
+                    wanted[key] = {}
+                wanted[key][sequence] = count
+        groups = [Group(*key, each) for key, each in wanted.items()]
+        return sorted(groups, key=attrgetter("lane")), num_active, decodes
 
     def _add_drafts(self, batch: list[ScheduledSequence], room: int) -> None:
         for scheduled in batch:

@@ -10,8 +10,8 @@ AIM = 0.9  # of the target, which leaves room for noise
 class Pacer:
     """Scales the budget by target / time, which settles on the target from either side.
 
-    A model of each token's cost would need the depth of every sequence and the machine's load;
-    the last step's time already holds both.
+    A model of each token's cost would need the depth of every sequence and the machine's load.
+    The last step's time already reflects both.
     """
 
     def __init__(self, budget: TokenBudget, target_seconds: float) -> None:

@@ -41,11 +41,22 @@ def reuse_sibling(sequence: Sequence, table: BlockTable) -> None:
 
 
 def reuse_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> None:
+    """Adopt the longest prefix of which the cache has every block that is still attended to."""
     most = _reusable_blocks(sequence, sequence.num_tokens)
-    digests = _digests(sequence, cache, most)
-    for count in range(most, 0, -1):
-        if table.adopt(count, lambda group, index: cache.find((digests[index], group))):
-            return
+    digests, size = _digests(sequence, cache, most), table.layout.block_size
+    longest, last_missing = 0, [-1] * len(table.groups)
+    for index in range(most):
+        is_whole = True
+        for group in range(len(table.groups)):
+            if cache.find((digests[index], group)) is None:
+                last_missing[group] = index
+            is_whole &= last_missing[group] < table.first_needed(group, (index + 1) * size)
+        if is_whole:
+            longest = index + 1
+        elif not table.slides:
+            break
+    if longest:
+        table.adopt(longest, lambda group, index: cache.find((digests[index], group)))
 
 
 def offer_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> None:

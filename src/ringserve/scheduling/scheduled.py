@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from ringserve.scheduling.sequence import Sequence
 from ringserve.step import UNBOUNDED, Chunk
 
+CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM = 24, 256
+
+_NO_POSITIONS = range(0)
+_NO_TOKENS = array("i")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -14,19 +19,22 @@ class Limits:
     max_logits_requests: int  # in one step
     reservable_blocks: int  # for rings; the rest of the pool fits the longest ordinary sequence
     long_rope_after: int = UNBOUNDED  # longer sequences use a longrope model's long factors
+    # The prefill tokens that cost about as much time as two steps of decoding.
+    prefill_quantum: int = CPU_PREFILL_QUANTUM
     stages: int = 1  # of a pipeline; the sequences are shared among this many steps
 
 
 class ScheduledSequence:
     """The positions `start..end-1` of a sequence, and after them those of `draft`.
 
-    A slice that is `placeholders` holds one position, whose token the step before has yet to draw.
+    With `has_placeholder` it holds one position, whose token the previous step has yet to sample.
     """
 
     __slots__ = (
         *("has_placeholder", "chunks", "draft", "end", "epoch"),
         *("samples", "scored", "sequence", "start"),
     )
+    chunks: list[Chunk]  # set once the sequence has its blocks
 
     def __init__(self, sequence: Sequence, start: int, end: int) -> None:
         known = sequence.num_tokens
@@ -37,9 +45,10 @@ class ScheduledSequence:
         self.has_placeholder = end > known
         self.samples = end >= known
         # The positions whose logits score a known token.
-        self.scored = range(max(start, sequence.scored_from), min(end, known - 1))
-        self.draft = array("i")
-        self.chunks: list[Chunk] = []
+        self.scored = _NO_POSITIONS
+        if sequence.scored_from < end:
+            self.scored = range(max(start, sequence.scored_from), min(end, known - 1))
+        self.draft = _NO_TOKENS
 
     @property
     def is_void(self) -> bool:

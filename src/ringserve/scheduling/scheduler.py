@@ -1,33 +1,29 @@
 """Admits sequences, gives them blocks for each step, and preempts when blocks run out."""
 
-from bisect import insort
-from collections import abc
-from operator import attrgetter
+from collections import abc, deque
 
 from ringserve.scheduling import reuse
+from ringserve.scheduling.admission import Usage, WaitingQueue
 from ringserve.scheduling.budget import TokenBudget
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.scheduled import Limits, ScheduledSequence
 from ringserve.scheduling.sequence import Sequence
 from ringserve.scheduling.table import BlockTable
+from ringserve.step import UNBOUNDED
 
 __all__ = ["Limits", "Scheduler", "Slice"]
 Slice = ScheduledSequence  # its released name
 
-MAX_PARTIAL_PROMPTS = 4  # taking turns; more would delay every first token and free no request
-
-_by_arrival = attrgetter("arrival")
-
 
 class Scheduler:
-    """There is no prefill or decode phase: computed tokens catch up with known tokens."""
+    """Continuous batching with chunked prefill: computed tokens catch up with known tokens."""
 
     def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
         self.budget = TokenBudget(limits)
-        self.waiting: list[Sequence] = []  # by arrival
+        self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # these hold blocks; a stream at rest is not here
         self.reserved_blocks = 0  # by all rings
         self.stream_blocks = 0  # of those, by streams, which need never end
@@ -41,7 +37,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = self.budget.tick()
         sequence.long_rope = self._is_long(sequence)
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def open(self, sequence: Sequence) -> bool:
         """Reserve a stream's ring now, preempting if need be, or say that there is no room."""
@@ -54,7 +50,7 @@ class Scheduler:
         if taken + ring.num_blocks > self.limits.reservable_blocks:
             return False
         while self.pool.available < ring.num_blocks:
-            self._preempt(self._victim())
+            self._preempt_one()
         sequence.in_stream = True
         self.stream_blocks += ring.num_blocks
         self._reserve(ring)
@@ -62,16 +58,14 @@ class Scheduler:
 
     def wake(self, sequence: Sequence) -> None:
         """Note that an open stream has tokens to compute."""
-        if sequence not in self.running:
-            sequence.last_served = self.budget.tick()
-            self.running[sequence] = None
+        self.running[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         memory = sequence.memory
         if sequence in self.running:
             del self.running[sequence]
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        else:
+            self.waiting.discard(sequence)
         if sequence in sequence.siblings:
             sequence.siblings.remove(sequence)
         if isinstance(memory, Ring) and memory.groups:
@@ -97,15 +91,16 @@ class Scheduler:
         """Choose the next step. The pool's edits must run before it.
 
         A sequence that is in an uncommitted step sits this one out, unless `placeholders` names the
-        logits request of the step before that draws its token.
+        logits request of the previous step that samples its token.
         """
         placeholders = placeholders or {}
         if self.pool.prefixes is not None:
             self.pool.free(self.pool.prefixes.expire())
-        for sequence in list(self.running):
-            if sequence.in_stream and isinstance(sequence.memory, Ring) and not sequence.remaining:
+        for sequence in [each for each in self.running if not each.samples and each.in_stream]:
+            if not sequence.remaining:
                 del self.running[sequence]
-            elif self._is_long(sequence) != sequence.long_rope:
+        if self.limits.long_rope_after < UNBOUNDED:
+            for sequence in [s for s in self.running if self._is_long(s) != s.long_rope]:
                 self._preempt(sequence)  # its keys were rotated with the short factors
         while True:
             preemptions = self.preemptions
@@ -116,10 +111,12 @@ class Scheduler:
         for scheduled in batch:
             sequence = scheduled.sequence
             sequence.in_flight += 1
-            self.drafted_tokens += len(scheduled.draft)
-            token_ids = sequence.tokens(scheduled.start, scheduled.end) + scheduled.draft
+            token_ids = sequence.tokens(scheduled.start, scheduled.end)
             if scheduled.has_placeholder:
                 token_ids.append(~placeholders[sequence])
+            elif scheduled.draft:
+                token_ids += scheduled.draft
+                self.drafted_tokens += len(scheduled.draft)
             scheduled.chunks = sequence.memory.chunks(token_ids, scheduled.start)
             scheduled.chunks[0].long_rope = sequence.long_rope
         return batch
@@ -138,14 +135,16 @@ class Scheduler:
                 continue
             sequence.in_flight -= 1
             sequence.num_computed = scheduled.end
-            sequence.scored_from = max(sequence.scored_from, scheduled.end)
+            if sequence.scored_from < scheduled.end:
+                sequence.scored_from = scheduled.end
             if isinstance(memory, Ring):
                 memory.commit(scheduled.chunks, probes)
                 sequence.forget(memory.shape.window + memory.shape.slack)
                 continue
             if self.pool.prefixes is not None:
                 reuse.offer_prefix(sequence, memory, self.pool.prefixes)
-            memory.trim(scheduled.end)
+            if memory.slides:
+                memory.trim(scheduled.end)
         if self.waiting and any(len(scheduled.sequence.siblings) > 1 for scheduled in batch):
             self._admit()  # now, because a choice may end with its first token and free the prompt
 
@@ -157,48 +156,54 @@ class Scheduler:
             sequence.memory.grow(sequence.num_computed)
 
     def _admit(self) -> None:
-        """Start waiting sequences in order. One that lacks blocks holds back all later ones."""
-        if not self.waiting:
+        """Start waiting sequences, each time for the key that holds the fewest blocks.
+
+        One that lacks blocks holds back every other request, so that small ones cannot starve it.
+        """
+        if not self.waiting.by_owner:
             return
-        limits = self.limits
-        active = [sequence for sequence in self.running if not sequence.paused]
-        free_seqs = limits.max_num_seqs - sum(not sequence.in_stream for sequence in active)
-        prompts = [s for s in active if isinstance(s.memory, BlockTable) and s.remaining > 1]
-        promised = sum(map(self._blocks_to_come, prompts))
-        num_prompts, backlog = len(prompts), sum(sequence.remaining for sequence in prompts)
-        rings_wait = False
-        for sequence in list(self.waiting):
-            memory = sequence.memory
-            busy = num_prompts >= MAX_PARTIAL_PROMPTS and backlog >= limits.max_tokens
-            if sequence.paused or (not sequence.in_stream and (free_seqs <= 0 or busy)):
+        usage = Usage(self.running, self.limits)
+        queues = {owner: deque(queue) for owner, queue in self.waiting.by_owner.items()}
+        rings_wait = requests_wait = False
+        while queues:
+            owner = min(queues, key=lambda key: (usage.of[key].blocks, queues[key][0].arrival))
+            sequence = queues[owner].popleft()
+            if not queues[owner]:
+                del queues[owner]
+            if not sequence.in_stream and (requests_wait or not usage.may_start_request(owner)):
+                queues.pop(owner, None)
                 continue
-            if isinstance(memory, Ring):
-                rings_wait |= self.reserved_blocks + memory.num_blocks > limits.reservable_blocks
+            if sequence.paused or reuse.waits_for_sibling(sequence, self.running):
+                continue
+            if isinstance(memory := sequence.memory, Ring):
+                rings_wait |= (
+                    self.reserved_blocks + memory.num_blocks > self.limits.reservable_blocks
+                )
                 if rings_wait:
                     continue
-                if not self._make_room(promised + memory.num_blocks):
-                    return
-                self._reserve(memory)
-            elif reuse.waits_for_sibling(sequence, self.running):
-                continue
-            elif self._start(sequence, memory, promised):
-                promised += self._blocks_to_come(sequence)
-                num_prompts, backlog = num_prompts + 1, backlog + sequence.remaining
+            preemptions = self.preemptions
+            if self._start(sequence, usage):
+                self.waiting.discard(sequence)
+                self.running[sequence], sequence.last_served = None, self.budget.tick()
+                usage.count(sequence)
+                requests_wait |= self.preemptions > preemptions  # behind those just preempted
             else:
-                return
-            self.waiting.remove(sequence)
-            self.wake(sequence)
-            free_seqs -= not sequence.in_stream
+                requests_wait = True
+                queues.pop(owner, None)
 
-    def _start(self, sequence: Sequence, table: BlockTable, promised: int) -> bool:
+    def _start(self, sequence: Sequence, usage: Usage) -> bool:
         """Take what can be reused, if the rest of the sequence's tokens will fit."""
+        if isinstance(table := sequence.memory, Ring):
+            if has_room := self._make_room(sequence, usage):
+                self._reserve(table)
+            return has_room
         cache = self.pool.prefixes if sequence.scope is not None else None
         if cache is not None:
             reuse.reuse_prefix(sequence, table, cache)
         cached = table.length
         if not table.length:
             reuse.reuse_sibling(sequence, table)
-        if not self._make_room(promised + self._blocks_to_come(sequence)):
+        if not self._make_room(sequence, usage):
             table.release()
             return False
         sequence.num_computed = table.origin + table.length
@@ -209,42 +214,51 @@ class Scheduler:
         return True
 
     def _allocate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        """Grow the tables, oldest first and at the cost of the youngest, so the oldest ends."""
-        waits = set()
-        for scheduled in sorted(batch, key=lambda scheduled: scheduled.sequence.arrival):
+        """Grow the block tables, oldest first, and drop what is preempted to make room."""
+        pool, short, preemptions = self.pool, [], self.preemptions
+        for scheduled in batch:
             table = scheduled.sequence.memory
-            if not isinstance(table, BlockTable):
-                continue
-            while not scheduled.is_void and table.missing(scheduled.end) > self.pool.available:
+            if isinstance(table, BlockTable) and not table.grow_in_place(scheduled.end):
+                short.append((scheduled, table))
+        for scheduled, table in sorted(short, key=lambda pair: pair[0].sequence.arrival):
+            while not scheduled.is_void and table.missing(scheduled.end) > pool.available:
                 if scheduled.has_placeholder:  # the token in flight may be its last
-                    waits.add(scheduled)
+                    batch.remove(scheduled)
                     break
-                self._preempt(self._victim())
-            if not scheduled.is_void and scheduled not in waits:
-                table.grow(scheduled.end)
-        batch = [
-            scheduled for scheduled in batch if not scheduled.is_void and scheduled not in waits
-        ]
+                self._preempt_one()
+            else:
+                if not scheduled.is_void:
+                    table.grow(scheduled.end)
+        if self.preemptions > preemptions:
+            batch = [scheduled for scheduled in batch if not scheduled.is_void]
         for scheduled in batch:
             if scheduled.draft and isinstance(table := scheduled.sequence.memory, BlockTable):
-                if table.missing(scheduled.end + len(scheduled.draft)) > self.pool.available:
+                if table.missing(scheduled.end + len(scheduled.draft)) > pool.available:
                     del scheduled.draft[:]
                 table.grow(scheduled.end, spare=len(scheduled.draft))
         return batch
 
-    def _make_room(self, blocks: int) -> bool:
-        """Whether that many blocks are free, after taking those of paused sequences."""
-        if self.pool.available < blocks:
-            for sequence in [s for s in self._preemptable() if s.paused]:
-                self._preempt(sequence)
-        return self.pool.available >= blocks
+    def _make_room(self, sequence: Sequence, usage: Usage) -> bool:
+        """Whether the sequence's blocks are free, after preempting those that it may displace."""
+        blocks = usage.blocks_to_come(sequence)
+        while self.pool.available < usage.promised + blocks:
+            victim = usage.victim(
+                each for each in self._preemptable() if usage.may_displace(sequence, blocks, each)
+            )
+            if victim is None:
+                return False
+            usage.count(victim, -1)
+            self._preempt(victim)
+        return True
 
     def _preemptable(self) -> list[Sequence]:
         """A wrapped ring cannot be recomputed from its tokens, so rings are never preempted."""
         return [sequence for sequence in self.running if isinstance(sequence.memory, BlockTable)]
 
-    def _victim(self) -> Sequence:
-        return max(self._preemptable(), key=attrgetter("paused", "arrival"))
+    def _preempt_one(self) -> None:
+        victim = Usage(self.running, self.limits).victim(self._preemptable())
+        assert victim is not None
+        self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
@@ -253,17 +267,12 @@ class Scheduler:
         sequence.num_computed = sequence.memory.origin
         sequence.long_rope = self._is_long(sequence)
         sequence.digests, sequence.blocks_offered = [], 0
-        insort(self.waiting, sequence, key=_by_arrival)
+        self.waiting.add(sequence)
         self.preemptions += 1
 
     def _reserve(self, ring: Ring) -> None:
         ring.reserve()
         self.reserved_blocks += ring.num_blocks
-
-    def _blocks_to_come(self, sequence: Sequence) -> int:
-        table = sequence.memory
-        assert isinstance(table, BlockTable)
-        return max(0, table.peak(sequence.num_tokens, self.limits.max_tokens) - table.num_held)
 
     def _is_long(self, sequence: Sequence) -> bool:
         return sequence.num_tokens > self.limits.long_rope_after

@@ -26,6 +26,8 @@ class Sequence:
         self.num_computed = memory.origin
         self.scored_from = UNBOUNDED  # from here on, each position's logits score the next token
         self.paused = False
+        self.owner = ""  # the API key, among which the scheduler shares
+        self.priority = 0  # within a key, lower goes first
         self.in_stream = False  # a stream or its ask, which does not count toward max_num_seqs
         self.siblings: list[Sequence] = []  # the unfinished choices of its request
         self.scope: Scope | None = None  # set if it takes part in prefix caching
@@ -47,14 +49,12 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return max(0, self.num_tokens - self.num_computed - (not self.samples))
-
-    @property
-    def decodes(self) -> bool:
-        return self.samples and self.remaining == 1
+        count = self.num_tokens - self.num_computed
+        return count if self.samples or not count else count - 1
 
     def tokens(self, start: int, end: int) -> "array[int]":
-        return self._tokens[max(0, start - self._first) : end - self._first]
+        first = self._first
+        return self._tokens[start - first if start > first else 0 : end - first]
 
     def extend(self, token_ids: Iterable[int]) -> None:
         self._tokens.extend(token_ids)

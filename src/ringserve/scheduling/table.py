@@ -30,6 +30,7 @@ class BlockTable:
         self.pool = pool
         self.layout = layout
         self.origin = origin
+        self.slides = any(layout.group_windows)  # some layers have a sliding window
         self.length = 0  # tokens that the blocks hold, once the step under way has run
         self.groups = [array("i") for _ in layout.group_windows]
         self.first_held = [0] * len(self.groups)  # entries before these are placeholders
@@ -50,16 +51,22 @@ class BlockTable:
         each = blocks_for(end - self.origin, self.layout.block_size) - len(self.groups[0])
         return max(0, each) * len(self.groups)
 
-    def grow(self, end: int, spare: int = 0) -> None:
-        """Make room for positions below `end`, and for a draft of `spare` tokens after them."""
-        groups, size, length = self.groups, self.layout.block_size, end - self.origin
-        if length + spare > len(groups[0]) * size:
-            each = self.missing(end + spare) // len(groups)
-            for blocks in groups:
-                blocks.extend(self.pool.allocate(each))
-            self.pool.empty_slots += each * size * len(groups)
+    def grow_in_place(self, end: int) -> bool:
+        """As `grow`, if that takes no new block."""
+        length, groups = end - self.origin, self.groups
+        if length > len(groups[0]) * self.layout.block_size:
+            return False
         self.pool.empty_slots -= (length - self.length) * len(groups)
         self.length = length
+        return True
+
+    def grow(self, end: int, spare: int = 0) -> None:
+        """Make room for positions below `end`, and for a draft of `spare` tokens after them."""
+        if missing := self.missing(end + spare):
+            for blocks in self.groups:
+                blocks.extend(self.pool.allocate(missing // len(self.groups)))
+            self.pool.empty_slots += missing * self.layout.block_size
+        self.grow_in_place(end)
 
     def first_needed(self, group: int, position: int) -> int:
         """The first block of a group that a query at `position` reads."""
@@ -89,10 +96,10 @@ class BlockTable:
 
     def chunks(self, token_ids: "array[int]", start: int) -> list[Chunk]:
         end, size = start + len(token_ids), self.layout.block_size
-        segments = [
-            [Segment(blocks, self.first_needed(group, start) * size, end, start)]
-            for group, blocks in enumerate(self.groups)
-        ]
+        segments = []
+        for group, blocks in enumerate(self.groups):
+            first = self.first_needed(group, start) * size if self.slides else 0
+            segments.append([Segment(blocks, first, end, start)])
         return [Chunk(token_ids, start, segments)]
 
     def trim(self, computed: int) -> None:

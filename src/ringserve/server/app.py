@@ -10,7 +10,14 @@ from ringserve.server.console.routes import console_routes
 from ringserve.server.http.access import Access
 from ringserve.server.http.audit import Audited
 from ringserve.server.http.errors import add_error_handlers
-from ringserve.server.http.middleware import KeyCheck, KeyLimit, RequestIds, SiteCheck, Wiped
+from ringserve.server.http.middleware import (
+    CountRefusals,
+    KeyCheck,
+    KeyLimit,
+    RequestIds,
+    SiteCheck,
+    Wiped,
+)
 from ringserve.server.http.openapi import DocumentedApp
 from ringserve.server.openai.missing_routes import missing_routes
 from ringserve.server.openai.routes import model_routes, status_routes
@@ -32,6 +39,7 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         middleware=[
             Middleware(Wiped, service.wiper),
+            Middleware(CountRefusals, service.metrics.count_refusal),
             Middleware(RequestIds),
             Middleware(Audited, service, access, routes=lambda: app.openapi()["paths"]),
             Middleware(SiteCheck, access),
@@ -49,6 +57,7 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
         ],
     )
     add_error_handlers(app)
+    service.metrics.watch_streams(lambda: sessions.queued_tokens)
     app.include_router(model_routes(service))
     app.include_router(status_routes(service))
     app.include_router(stream_routes(sessions, access, service.wiper))

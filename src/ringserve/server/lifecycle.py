@@ -27,6 +27,7 @@ from ringserve.server.http.connections import (
 from ringserve.server.http.limits import MAX_HEAD_BYTES
 from ringserve.server.http.listener import Listener
 from ringserve.server.http.reloading import Reloader
+from ringserve.server.http.wiper import leave_full_collections_to_the_wiper
 from ringserve.server.service import Service
 from ringserve.server.streams.hooks import ServerHooks
 
@@ -98,8 +99,12 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(WipingExecutor())
-        connections = max_connections(self._service.engine.config)
-        self.lifespan.state[SHARED] = Shared(connections, self._service.wiper)
+        connections, wiper = max_connections(self._service.engine.config), self._service.wiper
+        self.lifespan.state[SHARED] = Shared(
+            connections, wiper, self._service.metrics.count_refusal
+        )
+        wiper.connections = self.server_state.connections
+        leave_full_collections_to_the_wiper()
         await super().startup(sockets)
         self._on_ready()
 

@@ -6,7 +6,6 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
@@ -18,6 +17,7 @@ from ringserve.core.client import CoreProcess
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.outputs import Observer, OutputProcessor
 from ringserve.request import FinishReason
+from ringserve.server.histogram import Histogram
 
 # fmt: off
 _FIRST_TOKEN_BUCKETS = (
@@ -33,6 +33,10 @@ _REQUEST_BUCKETS = (
 # fmt: on
 # vLLM's stop at the model's length, which does not bound a request with a window.
 _TOKEN_BUCKETS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_REFUSALS = (
+    *("queue_full", "max_streams", "kv_cache", "key_limit", "connections", "input_bytes"),
+    *("draining", "audit_unavailable", "engine_failed", "other"),
+)
 _FINISH_LABELS = {"stop": "stop", "length": "length", "cancelled": "abort"}
 
 
@@ -59,6 +63,29 @@ class Metrics(Observer):
         self._generation_tokens = self._histogram(
             "request_generation_tokens", "Tokens in a request's output.", _TOKEN_BUCKETS
         )
+        self._prefill_time = self._histogram(
+            "request_prefill_time_seconds",
+            "From the first step to the first token.",
+            _REQUEST_BUCKETS,
+        )
+        self._decode_time = self._histogram(
+            "request_decode_time_seconds", "From the first token to the last.", _REQUEST_BUCKETS
+        )
+        self._time_per_token = self._histogram(
+            "request_time_per_output_token_seconds", "A reply's mean.", _NEXT_TOKEN_BUCKETS
+        )
+        self._longest_choice = self._histogram(
+            "request_max_num_generation_tokens",
+            "Tokens in a request's longest choice.",
+            _TOKEN_BUCKETS,
+        )
+        refused = Counter(
+            "ringserve:refused",
+            "Requests, streams and connections that were turned away.",
+            [*self._labels, "reason"],
+            registry=self._registry,
+        )
+        self._refused = {each: refused.labels(**self._labels, reason=each) for each in _REFUSALS}
         finished = Counter(
             "vllm:request_success",
             "Choices, generates and asks that ended.",
@@ -76,10 +103,15 @@ class Metrics(Observer):
 
     def watch_audit_log(self, is_failing: Callable[[], bool]) -> None:
         summary = "1 while the audit log cannot be written, and so work is refused."
-        gauge = Gauge(
-            "ringserve:audit_log_failing", summary, list(self._labels), registry=self._registry
+        self._gauge("audit_log_failing", summary, is_failing)
+
+    def watch_streams(self, queued_tokens: Callable[[], int]) -> None:
+        self._gauge(
+            "stream_queued_tokens", "Appended tokens that wait for the model.", queued_tokens
         )
-        gauge.labels(**self._labels).set_function(is_failing)
+
+    def count_refusal(self, reason: str) -> None:
+        self._refused.get(reason, self._refused["other"]).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -96,16 +128,28 @@ class Metrics(Observer):
         self._queue_time.observe(max(0.0, (reply.scheduled_at or now) - reply.arrived_at))
         self._prompt_tokens.observe(reply.prompt_tokens)
         self._generation_tokens.observe(reply.completion_tokens)
+        if reply.first_token_at is not None and reply.scheduled_at is not None:
+            decode_time = reply.last_token_at - reply.first_token_at
+            self._prefill_time.observe(reply.first_token_at - reply.scheduled_at)
+            self._decode_time.observe(decode_time)
+            self._time_per_token.observe(decode_time / max(1, reply.completion_tokens - 1))
+        if len(reply.choice_lengths) == reply.params.n:
+            self._longest_choice.observe(max(reply.choice_lengths))
+
+    def _gauge(self, name: str, summary: str, read: Callable[[], float]) -> None:
+        gauge = Gauge(f"ringserve:{name}", summary, list(self._labels), registry=self._registry)
+        gauge.labels(**self._labels).set_function(read)
 
     def _histogram(self, name: str, summary: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(
-            f"vllm:{name}", summary, list(self._labels), buckets=buckets, registry=self._registry
-        ).labels(**self._labels)
+        histogram = Histogram(f"vllm:{name}", summary, self._labels, buckets)
+        self._registry.register(histogram)
+        return histogram
 
 
 class _EngineCollector(Collector):
     def __init__(self, engine: Engine, labels: dict[str, str]) -> None:
         self._engine = engine
+        self._streams_capacity = engine.capacity.max_default_streams
         self._labels = labels
 
     def collect(self) -> Iterator[Metric]:
@@ -119,6 +163,7 @@ class _EngineCollector(Collector):
             ("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", usage),
             ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
             ("ringserve:streams_open", "Streams, attached or not.", self._engine.streams.taken),
+            ("ringserve:streams_capacity", "Default streams that fit.", self._streams_capacity),
             ("ringserve:kv_slots", "Slots that ordinary requests hold.", stats.ordinary_slots),
             ("ringserve:kv_waste_ratio", "Share of kv_slots that hold no token.", waste),
         ]

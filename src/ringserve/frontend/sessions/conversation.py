@@ -9,7 +9,7 @@ from ringserve.frontend.sessions.registry import Sessions
 from ringserve.frontend.sessions.session import Session
 from ringserve.protocol import frames, limits, wire
 from ringserve.protocol.frames import CommandId
-from ringserve.protocol.parsing import Received, error_reply, read_frame
+from ringserve.protocol.parsing import Received, detached, error_reply, read_frame
 from ringserve.protocol.wire import Disconnected, Link
 
 Authorize = Callable[[str | None], str | None]  # a first frame's api_key to an owner, or to None
@@ -65,7 +65,7 @@ async def _greet(
         try:
             return await _attach(sessions, owner, received)
         except RequestError as error:
-            await refuse(error, received.id, server_id=sessions.server_id)
+            await refuse(detached(error), received.id, server_id=sessions.server_id)
         await asyncio.sleep(0)
 
 

@@ -15,7 +15,7 @@ from ringserve.protocol import frames, limits, wire
 class DrainingError(OverloadedError):
     def __init__(self) -> None:
         super().__init__("The server is shutting down; try another, or wait for its restart.")
-        self.code = "draining"
+        self.code = self.reason = "draining"
 
 
 class StreamHooks:
@@ -23,6 +23,8 @@ class StreamHooks:
 
     def admit(self, owner: str, streams: int) -> None:
         """Raise to refuse another stream to an owner who has this many."""
+
+    def refused(self, reason: str) -> None: ...
 
     def attached(self, session: Session, resumed: bool) -> None: ...
 
@@ -49,7 +51,18 @@ class Sessions:
         """How many streams have a socket."""
         return sum(session.attachment is not None for session in self._open.values())
 
+    @property
+    def queued_tokens(self) -> int:
+        return sum(session.queued_tokens for session in self._open.values())
+
     async def open(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
+        try:
+            return await self._admit(owner, frame)
+        except OverloadedError as error:
+            self._hooks.refused(error.reason)
+            raise
+
+    async def _admit(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
         if self._draining:
             raise DrainingError
         self._hooks.admit(owner, self._counts[owner])

@@ -70,6 +70,10 @@ class Session:
         """Blocks; called once, off the loop."""
         self._stream = Stream(self._engine, frame, self._hear, self.owner)
 
+    @property
+    def queued_tokens(self) -> int:
+        return self._stream.queued_tokens
+
     def shape(self) -> dict[str, Any]:
         return {"stream_id": self.id, **self._stream.shape, "position": self._stream.position}
 

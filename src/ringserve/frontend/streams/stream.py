@@ -24,7 +24,6 @@ from ringserve.protocol import frames
 from ringserve.protocol.frames import CommandId
 from ringserve.protocol.parsing import detached, error_reply
 from ringserve.protocol.wire import Frame
-from ringserve.scheduling.prefixes import Scope
 from ringserve.text.turns import Appended, Turns
 
 
@@ -77,7 +76,7 @@ class Stream:
         self._end: RingserveError | None = None  # what later commands get
         engine.streams.take()
         id, self._id = engine.core.new_ids(2)
-        opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, Scope(owner))
+        opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, owner)
         engine.core.call(opening, {self._id: self._receive}).result()
 
     def submit(self, frame: frames.ClientFrame | RequestError, id: CommandId) -> None:
@@ -264,6 +263,7 @@ class Stream:
                 del self._sent[command.core_id]
                 self._shut(RequestError("The stream was closed; open another.", code="closed"))
                 self._reply(command, {"type": "closed"})
+                self._listener = lambda reply: None  # it would hold both ends in a cycle
             case messages.Failed():
                 self._refuse(command, output.error())
             case _ if isinstance(frame, RingserveError):

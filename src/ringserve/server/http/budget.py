@@ -34,7 +34,9 @@ class Share:
         most = limits.MAX_HELD_BYTES // (2 if size > limits.LARGE_BODY_BYTES else 1)
         if size > self.size and self._budget.held - self.size + size > most:
             raise OverloadedError(
-                "The server holds as much input as it may. Retry shortly.", retry_after=5
+                "The server holds as much input as it may. Retry shortly.",
+                retry_after=5,
+                reason="input_bytes",
             )
 
     def resize(self, size: int) -> None:

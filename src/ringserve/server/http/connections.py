@@ -5,6 +5,7 @@ import contextlib
 import resource
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -18,7 +19,7 @@ from ringserve.errors import OverloadedError, RequestError
 from ringserve.server.http import limits
 from ringserve.server.http.budget import ByteBudget, Share
 from ringserve.server.http.errors import error_response
-from ringserve.server.http.wiper import Wiper
+from ringserve.server.http.wiper import LIFETIME, Lifetime, Wiper
 
 SHARED = "shared"  # its key in the state that uvicorn gives each connection
 
@@ -34,6 +35,7 @@ class Shared:
 
     connections: int
     wiper: Wiper
+    count_refusal: Callable[[str], None]
     frames: ByteBudget = field(default_factory=ByteBudget)
 
 
@@ -51,15 +53,18 @@ class LimitedHttp(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         if len(self.connections) >= (most := self.app_state[SHARED].connections):
             message = f"The server has its limit of {most} connections. Retry shortly."
+            self.app_state[SHARED].count_refusal("connections")
             _turn_away(transport, OverloadedError(message))
             return
         super().connection_made(transport)
+        self.app_state = self.app_state | {LIFETIME: Lifetime(self.app_state[SHARED].wiper, self)}
         _limit_unread_time(transport)
         self._await_head()
 
     def handle_websocket_upgrade(self, event: h11.Request) -> None:
         self._stop_head_timer()
         super().handle_websocket_upgrade(event)
+        self.app_state[LIFETIME].release()
 
     def send_400_response(self, msg: str) -> None:
         if self.conn.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
@@ -82,7 +87,7 @@ class LimitedHttp(H11Protocol):
         self._stop_head_timer()
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # after a reset, the timer would hold on to the buffers
-        self.app_state[SHARED].wiper.wipe_soon()
+        self.app_state[LIFETIME].release()
 
     def _await_head(self) -> None:
         """uvicorn's own timer starts only after a reply, and any byte stops it."""
@@ -109,7 +114,9 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._share = Share(self.app_state[SHARED].frames)
+        shared = self.app_state[SHARED]
+        self.app_state = self.app_state | {LIFETIME: Lifetime(shared.wiper, self, self.conn)}
+        self._share = Share(shared.frames)
 
     def data_received(self, data: bytes) -> None:
         if self._has_failed:
@@ -137,7 +144,10 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._share.resize(0)
         super().connection_lost(exc)
-        self.app_state[SHARED].wiper.wipe_soon()  # its parser, in a cycle, holds the last frame
+        # These would hold the last frame in a cycle.
+        self.conn.parser.close()
+        self.conn.parser_exc = self.conn.handshake_exc = None
+        self.app_state[LIFETIME].release()
 
     def keepalive_timeout(self) -> None:
         if self.read_paused and self.ping_timeout is not None:

@@ -8,8 +8,11 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ringserve.errors import OverloadedError, RequestError, RingserveError
+
+REFUSAL = "refusal"  # the key in a request's state for why there was no room for it
 
 # vLLM's names for the types.
 _TYPES = {
@@ -47,9 +50,18 @@ def error_body(error: RingserveError) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
+class _ErrorResponse(JSONResponse):
+    refusal: str | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("state", {})[REFUSAL] = self.refusal
+        await super().__call__(scope, receive, send)
+
+
 def error_response(error: RingserveError) -> JSONResponse:
-    response = JSONResponse(error_body(error), _status(error))
-    if response.status_code in (429, 503):
+    response = _ErrorResponse(error_body(error), _status(error))
+    if isinstance(error, RequestError) and response.status_code in (429, 503):
+        response.refusal = error.reason if isinstance(error, OverloadedError) else error.code
         seconds = error.retry_after if isinstance(error, OverloadedError) else 1
         response.headers["Retry-After"] = str(max(1, math.ceil(seconds)))
     elif response.status_code == 401:

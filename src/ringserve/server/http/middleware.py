@@ -3,18 +3,20 @@
 Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects and skips WebSockets.
 """
 
+import contextlib
 import logging
 import re
 import uuid
 from collections import Counter
+from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ringserve.errors import EngineError, RingserveError
 from ringserve.server.http.access import Access, bearer_key
-from ringserve.server.http.errors import HttpError, error_response
-from ringserve.server.http.wiper import Wiper
+from ringserve.server.http.errors import REFUSAL, HttpError, error_response
+from ringserve.server.http.wiper import LIFETIME, Wiper
 
 # Every other route needs a key, whoever adds it.
 _OPEN_ROUTES = {
@@ -35,10 +37,31 @@ class Wiped:
         self._wiper = wiper
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._wiper.wipe_soon()
+        state = scope.setdefault("state", {})
+        state["witness"] = witness = _Witness()
+        with state[LIFETIME].held() if LIFETIME in state else contextlib.nullcontext():
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                if scope["type"] == "http":  # a WebSocket's scope lives as long as its connection
+                    self._wiper.wipe_soon(witness)
+
+
+class _Witness:
+    """Lives as long as a request's scope, to which a weak reference cannot be made."""
+
+
+class CountRefusals:
+    """Counts the work that is turned away with a 429 or a 503."""
+
+    def __init__(self, app: ASGIApp, count: Callable[[str], None]) -> None:
+        self._app = app
+        self._count = count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+        if (reason := scope["state"].get(REFUSAL)) and not is_open(scope):
+            self._count(reason)
 
 
 class RequestIds:

@@ -12,7 +12,6 @@ from itertools import chain
 from typing import Any, ClassVar
 
 from ringserve.errors import RequestError
-from ringserve.frontend.output_queue import OutputQueue
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
 from ringserve.server.http.limits import MAX_REPLY_ENTRIES
@@ -96,7 +95,7 @@ class Job:
             "model": service.settings.model_names[0],
         }
         self._usage = _Usage(sum(len(writer.request.prompt_token_ids) for writer in writers))
-        self._queue = OutputQueue(service.engine.core.send)
+        self._queue = service.engine.new_queue()
         try:
             for writer in writers:
                 service.engine.submit(writer.request, plan, self._queue)

@@ -92,6 +92,7 @@ def engine_request(
         owner=caller.owner,
         cache_salt=body.cache_salt,
         user=body.user,
+        priority=body.priority,
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -23,6 +24,7 @@ _EVENT_HEADERS = [
 _BYTES_PER_ENTRY = 64  # roughly, in a reply's JSON
 # ASCII only: some clients split events at U+2028 and other line breaks beyond ASCII.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def json_bytes(value: Any) -> bytes:
@@ -72,7 +74,9 @@ class CompletionResponse(Response, Generic[Schema]):
                     task.cancel()
 
     async def _begin(self, request: Request, share: Share) -> Job:
-        self._service.engine.choices.check()  # a full server spends nothing on the body
+        self._service.engine.choices.check(
+            request.state.owner
+        )  # a full server spends nothing on the body
         body = await read_body(request, share)
         caller = Caller(request.state.owner, request.state.request_id)
         return await self._service.off_loop(
@@ -118,7 +122,7 @@ async def _until_disconnect(receive: Receive) -> None:
 async def _send_events(send: Send, events: list[dict[str, Any]]) -> None:
     body = b"".join([b"data: %b\n\n" % _fast_json(event) for event in events])
     if not body.isascii():
-        body = "".join([f"data: {_ENCODER.encode(event)}\n\n" for event in events]).encode()
+        body = _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), body)
     await send({"type": "http.response.body", "body": body, "more_body": True})
 
 

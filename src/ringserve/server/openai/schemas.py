@@ -41,7 +41,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": (),
     "modalities": (["text"],),
     "prediction": (),
-    "priority": (0,),
     "prompt_embeds": (),
     "repetition_detection": (),
     "return_prompt_text": (False,),
@@ -150,6 +149,7 @@ class GenerationBody(Body):
     return_tokens_as_token_ids: bool = False
     request_id: Label | None = None
     cache_salt: Label | None = None
+    priority: int = 0
     user: Label | None = None
 
 

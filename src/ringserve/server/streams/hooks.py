@@ -15,13 +15,19 @@ class ServerHooks(StreamHooks):
 
     def admit(self, owner: str, streams: int) -> None:
         if self._service.audit_log is not None and not self._service.audit_log.flush():
-            raise OverloadedError(str(audit_unavailable()), retry_after=5)
+            raise OverloadedError(
+                str(audit_unavailable()), retry_after=5, reason="audit_unavailable"
+            )
         limit = self._access.key_named(owner).max_streams
         if limit is not None and streams >= limit:
             raise OverloadedError(
                 f"This key has its limit of {limit} streams. Close one, or retry later.",
                 retry_after=5,
+                reason="key_limit",
             )
+
+    def refused(self, reason: str) -> None:
+        self._service.metrics.count_refusal(reason)
 
     def attached(self, session: Session, resumed: bool) -> None:
         if log := self._service.audit_log:
