@@ -1,5 +1,6 @@
 """Every format of calls and of reasoning, through its parser and its grammar."""
 
+import contextlib
 import json
 import random
 
@@ -7,7 +8,7 @@ import jsonschema
 import pytest
 
 from ringserve.errors import RequestError
-from ringserve.text.formats import CALL_FORMATS
+from ringserve.text.formats import CALL_FORMATS, pieces
 from ringserve.text.replies import CallArguments, CallStart, Content, plan_reply
 from ringserve.text.tokenizer import Tokenizer
 from tests.text.styles import CLOCK, say
@@ -191,3 +192,95 @@ def test_reasoning_is_told_from_the_answer(opaque, parser, reply):
     wanted = [("Reasoning", "Is 1 < 2?"), ("Content", "Yes")]
     plan = plan_reply(opaque, **options)
     assert read(plan, [reply]) == read(plan, reply) == wanted
+
+
+def test_a_call_that_a_thought_only_begins_does_not_hide_the_answer(opaque):
+    plan = plan_reply(opaque, tools=TOOLS, tool_parser="qwen3_coder", reasoning_parser="qwen3")
+    thought = (
+        "I would write <tool_call>\n<function=trip>\n<parameter=city> and then the city's name."
+    )
+    reply = f"<think>{thought}</think>{REPLIES['qwen3_coder']}"
+    assert read(plan, reply) == [("Reasoning", thought), ("trip", ARGUMENTS)]
+
+
+@pytest.mark.parametrize("parser", REPLIES)
+def test_damaged_replies_are_read_alike_however_they_arrive(opaque, parser):
+    rng, whole = random.Random(0), REPLIES[parser]
+    scraps = [*"<>{}[]()\"'\\,:= \n", "<think>", "</think>", "\\ud800", whole]
+    for _ in range(40):
+        reply = whole
+        for _ in range(rng.randint(1, 3)):
+            at = rng.choice([0, rng.randrange(len(reply) + 1)])
+            reply = reply[:at] + rng.choice(scraps) + reply[at + rng.choice([0, 1, 30]) :]
+        options = {"tool_choice": rng.choice(["auto", "none"]), "reasoning_parser": "qwen3"}
+        plan, cut = (
+            plan_reply(opaque, tools=TOOLS, tool_parser=parser, **options),
+            rng.random() < 0.3,
+        )
+        assert read(plan, [reply], cut) == read(plan, reply, cut)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "glm45", "gemma4", "pythonic"])
+def test_any_schema_gives_a_grammar_or_a_refusal(opaque, parser):
+    rng = random.Random(0)
+    keys = [
+        "type",
+        "properties",
+        "required",
+        "items",
+        "anyOf",
+        "allOf",
+        "enum",
+        "const",
+        "$ref",
+        "propertyNames",
+        "pattern",
+        "x",
+    ]
+    leaves = [
+        None,
+        True,
+        False,
+        1,
+        "a",
+        "string",
+        "object",
+        "array",
+        "#",
+        "#/properties/a/x",
+        [],
+        {},
+    ]
+
+    def value(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(leaves)
+        if rng.random() < 0.2:
+            return [value(depth - 1) for _ in range(2)]
+        return {key: value(depth - 1) for key in rng.sample(keys, 2)}
+
+    for _ in range(300):
+        tools = [tool({"a": value(3)})]
+        read(
+            plan_reply(opaque, tools=tools, tool_parser=parser),
+            [REPLIES[parser].replace("zip", "a")],
+        )
+        with contextlib.suppress(RequestError):
+            plan_reply(opaque, tools=tools, tool_parser=parser, tool_choice="required")
+
+
+def test_nested_unions_cannot_multiply_a_grammar(opaque):
+    schema = {"type": "string"}
+    for _ in range(7):
+        schema = {"type": "object", "properties": {"a": schema}, "anyOf": [{}] * 50}
+    with pytest.raises(RequestError, match="Tool trip takes the grammar beyond"):
+        plan_reply(
+            opaque, tools=[tool({"a": schema})], tool_parser="gemma4", tool_choice="required"
+        )
+
+
+def test_no_tools_name_is_kept_in_a_cache(opaque):
+    plan_reply(opaque, tools=TOOLS, tool_parser="glm45", tool_choice="required")
+    before = pieces.cache_info().currsize
+    plan_reply(opaque, tools=[tool({}, "SECRET")], tool_parser="glm45", tool_choice="required")
+    assert pieces.cache_info().currsize == before

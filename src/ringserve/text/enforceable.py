@@ -6,7 +6,14 @@ from typing import Any, NoReturn, TypeGuard
 
 from ringserve.errors import RequestError
 from ringserve.text import patterns
-from ringserve.text.json_schema import Schema, alternatives, is_pointer, listed_values, resolve
+from ringserve.text.json_schema import (
+    Schema,
+    alternatives,
+    is_pointer,
+    listed_values,
+    required_of,
+    resolve,
+)
 
 MAX_PATTERN = 4096  # characters; a longer pattern goes to llguidance untranslated
 
@@ -99,8 +106,9 @@ class _Rewriter:
         self.unenforced += [f"{self._place(path)}: {key} is not enforced." for key in lost]
         if result.pop("nullable", False) is True and isinstance(result.get("type"), str):
             result["type"] = [result["type"], "null"]  # OpenAPI's spelling
+        required = required_of(result)
         for index, (name, each) in enumerate(result.get("properties", {}).items()):
-            if each is False and name in result.get("required", ()):
+            if each is False and name in required:
                 self.refuse((*path, _shown(name, index)), "no value satisfies it")
         return result
 
@@ -119,22 +127,20 @@ class _Rewriter:
             self.refuse(path, "its $ref does not point into the schema itself")
 
     def _object(self, schema: dict[str, Any]) -> Iterable[str]:
-        """Restate `propertyNames` as the properties that it allows."""
+        """Restate `propertyNames` as a pattern that all properties must match."""
         listed, values = schema.get("properties", {}), schema.get("additionalProperties", True)
-        if any(name not in schema.get("required", ()) for name in listed):
+        if listed.keys() - required_of(schema):
             yield from (key for key in ("minProperties", "maxProperties") if schema.pop(key, None))
         choices = alternatives(schema.get("propertyNames", False), self._root)
-        if len(choices) != 1 or "patternProperties" in schema:
+        if len(choices) != 1:
             return
-        names = {k: v for k, v in choices[0].items() if k not in {"type", *_ANNOTATIONS}}
-        if (allowed := listed_values(names)) is not None:
-            properties = {str(name): listed.get(str(name), values) for name in allowed}
-            schema |= {"properties": properties, "additionalProperties": False}
-            yield from (key for key in ("minProperties", "maxProperties") if schema.pop(key, None))
-        elif names:
-            if listed or (pattern := _name_pattern(names)) is None:
+        if names := {k: v for k, v in choices[0].items() if k not in {"type", *_ANNOTATIONS}}:
+            pattern = None if listed or "patternProperties" in schema else _name_pattern(names)
+            if pattern is None:
                 return
             schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+            if (allowed := listed_values(names)) is not None:
+                schema.setdefault("maxProperties", len(allowed))  # a name could repeat without end
         del schema["propertyNames"]
 
     def _place(self, path: tuple[str, ...]) -> str:
@@ -180,6 +186,9 @@ def _number(schema: dict[str, Any]) -> Iterable[str]:
 
 def _name_pattern(names: Schema) -> str | None:
     """One pattern that says all that a schema of property names does."""
+    if (allowed := listed_values(names)) is not None:
+        pattern = patterns.any_of(map(str, allowed[:MAX_PATTERN]))
+        return f"^{pattern}$" if len(pattern) <= MAX_PATTERN else None
     if names.keys() <= {"minLength", "maxLength"}:
         return rf"^[\s\S]{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
     translated = dict(names)

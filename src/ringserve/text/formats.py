@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
 
-_PIECE = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\w+|\S")
+PIECE = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\w+|\S")
 
 
 class Slot(Enum):
@@ -108,8 +108,11 @@ class ReasoningFormat:
 
 @cache
 def pieces(literal: str) -> tuple[str, ...]:
-    """A description's text as tags, words and punctuation, without its whitespace."""
-    return tuple(_PIECE.findall(literal))
+    """A description's text as tags, words and punctuation, without its whitespace.
+
+    Never pass users' text, which the cache would keep.
+    """
+    return tuple(PIECE.findall(literal))
 
 
 def _json_list(opening: str, closing: str = "") -> CallFormat:

@@ -1,5 +1,6 @@
 """Answers questions about a JSON schema, which may be malformed in any way."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -7,6 +8,7 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 
 _MAX_VISITS = 256  # subschemas that one question looks at, as references may form cycles
+_INDEX = re.compile("[0-9]{1,9}")
 _STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf"}
 _TYPES = {
     type(None): "null",
@@ -25,10 +27,12 @@ def resolve(reference: Any, root: Schema) -> Any:
         return None
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
-        steps = {str(i): each for i, each in enumerate(target)} if type(target) is list else target
-        if not isinstance(steps, Mapping):
+        if isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return None
-        target = steps.get(step.replace("~1", "/").replace("~0", "~"))
     return target
 
 
@@ -58,6 +62,8 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         else:
             found.append(rest)
             continue
+        if len(branches) > _MAX_VISITS:
+            break
         waiting += [rest | dict(b) if isinstance(b, Mapping) else b for b in reversed(branches)]
     return [schema]
 
@@ -90,3 +96,8 @@ def properties_of(schema: Schema) -> dict[str, Any]:
     """The properties that an object's schema lists, in any of its alternatives."""
     listed = (choice.get("properties") for choice in alternatives(schema, schema))
     return {k: v for each in listed if isinstance(each, Mapping) for k, v in each.items()}
+
+
+def required_of(schema: Schema) -> set[str]:
+    names = schema.get("required")
+    return {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()

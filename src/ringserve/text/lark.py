@@ -7,6 +7,7 @@ from typing import Any
 
 from ringserve.errors import RequestError
 from ringserve.request import StructuredOutputsParams
+from ringserve.text import patterns
 from ringserve.text.enforceable import enforceable
 from ringserve.text.tools import NAME
 
@@ -18,7 +19,6 @@ MAX_GBNF_RULES = 1024
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _OWNER = re.compile(f"# (Tool {NAME.pattern})", re.ASCII)
-_SYNTAX = re.compile(r"[\x00-\x1f\\/.+*?()|\[\]{}^$]")  # what a regular expression must escape
 _JSON_OPTIONS = {
     # With free whitespace, a small model may pad until it runs out of tokens.
     "whitespace_flexible": False,
@@ -61,8 +61,7 @@ def unenforced(form: StructuredOutputsParams | None) -> list[str]:
 
 def one_of(texts: Iterable[str]) -> str:
     """One lexeme for all. As many rules would overflow a row of the parser's table."""
-    escaped = (_SYNTAX.sub(lambda match: f"\\x{ord(match[0]):02x}", text) for text in texts)
-    return f"/({'|'.join(escaped)})/"
+    return f"/{patterns.any_of(texts)}/"
 
 
 def owner_comment(owner: str) -> str:
@@ -102,7 +101,9 @@ def _kind(form: StructuredOutputsParams) -> str:
 
 
 def _enforceable(form: StructuredOutputsParams) -> tuple[Mapping[str, Any], list[str]]:
-    return enforceable(_read_schema(form.json), "The schema", "response_format")
+    schema = _read_schema(form.json)
+    json_expansion(schema)  # one that is too large is refused before it is walked
+    return enforceable(schema, "The schema", "response_format")
 
 
 def _read_schema(schema: Any) -> Mapping[str, Any]:

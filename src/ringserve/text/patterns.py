@@ -1,6 +1,7 @@
 """Translates a schema's `pattern` from JavaScript's or Python's dialect to llguidance's."""
 
 import re
+from collections.abc import Iterable
 
 _TOKEN = re.compile(
     r"""\\[pPu]\{[^}]*\} | \\[\s\S]                  # an escape
@@ -9,6 +10,7 @@ _TOKEN = re.compile(
       | \{\d+(?:,\d*)?\} | [\s\S]""",
     re.VERBOSE,
 )
+_SYNTAX = re.compile(r"[\x00-\x1f\\/.+*?()|\[\]{}^$]")  # what a pattern must escape
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 _IN_CLASS = re.compile(r"\\[\s\S]|[\[&~]")  # llguidance has nested classes and set operations
 # Pydantic's Decimal starts with one of these: "not only signs and points".
@@ -34,6 +36,7 @@ def translate(pattern: str) -> tuple[list[str], bool]:
         return [], False
     kept: list[str] = []
     others, exact, at = [], True, 0
+    has_branches = _group_end(tokens, 0, "|") < len(tokens)
     while at < len(tokens):
         token, at = tokens[at], at + 1
         if token in (r"\b", r"\B"):
@@ -41,7 +44,7 @@ def translate(pattern: str) -> tuple[list[str], bool]:
         elif token.startswith("(?"):
             end = _group_end(tokens, at)
             inner, at = tokens[at:end], end + 1
-            leads = kept == ["^"] and _group_end(tokens, at, "|") == len(tokens)
+            leads = kept == ["^"] and not has_branches
             if leads and token == "(?=" and not any(map(_is_assertion, inner)):
                 others.append(f"^(?:{''.join(map(_respelled, inner))})")
             elif leads and token == "(?!" and (only := _NOT_ONLY.fullmatch("".join(inner))):
@@ -51,6 +54,12 @@ def translate(pattern: str) -> tuple[list[str], bool]:
         else:
             kept.append(_respelled(token))
     return ["".join(kept), *others], exact
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for exactly these texts, which may also stand between Lark's slashes."""
+    escaped = (_SYNTAX.sub(lambda match: f"\\x{ord(match[0]):02x}", text) for text in texts)
+    return f"({'|'.join(escaped)})"
 
 
 def is_balanced(pattern: str) -> bool:

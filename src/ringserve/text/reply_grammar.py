@@ -7,13 +7,15 @@ from typing import Any
 
 from ringserve.text import lark
 from ringserve.text.enforceable import enforceable
-from ringserve.text.formats import CallFormat, Filler, Pairs, Part, ReasoningFormat, Slot, pieces
+from ringserve.text.formats import PIECE, CallFormat, Filler, Pairs, Part, ReasoningFormat, Slot
 from ringserve.text.json_schema import (
     Schema,
     alternatives,
     is_plain_string,
     is_pointer,
     listed_values,
+    properties_of,
+    required_of,
 )
 from ringserve.text.values import BARE_KEY, to_json
 
@@ -30,6 +32,7 @@ class ReplyGrammar:
         self.unenforced: list[str] = []
         self._marker_ids = marker_ids
         self._lines: list[str] = []
+        self._size = 0
         self._free_texts: dict[str, str] = {}
         self._owner = ""  # of the rules that are being written
 
@@ -38,7 +41,7 @@ class ReplyGrammar:
 
     def text(self, literal: str) -> str:
         """A format's text, with the model's own token for each tag that has one."""
-        tags = [re.escape(piece) for piece in pieces(literal) if piece in self._marker_ids]
+        tags = [re.escape(piece) for piece in PIECE.findall(literal) if piece in self._marker_ids]
         parts = re.split(f"({'|'.join(tags)})", literal) if tags else [literal]
         return " ".join(
             f"<[{self._marker_ids[part]}]>" if part in self._marker_ids else lark.literal(part)
@@ -47,7 +50,12 @@ class ReplyGrammar:
         )
 
     def rule(self, expansion: str, attributes: str = "") -> str:
-        name = f"rule_{len(self._lines)}"
+        name, self._size = f"rule_{len(self._lines)}", self._size + len(expansion) + 16
+        if self._size > lark.MAX_GRAMMAR_BYTES:  # nested unions can multiply
+            raise lark.refusal(
+                f"{self._owner or 'The schema'} takes the grammar beyond {lark.MAX_GRAMMAR_BYTES} "
+                "bytes. Send fewer tools, or simpler schemas."
+            )
         self._lines += [lark.owner_comment(self._owner)] if self._owner else []
         self._lines.append(f"{name}{attributes}: {expansion}")
         return name
@@ -102,10 +110,10 @@ class ReplyGrammar:
 
     def _pairs(self, pairs: Pairs, schema: Schema, root: Schema, depth: int) -> str:
         """The listed properties in order, or any keys if the schema lists none."""
-        separator, required = self.text(pairs.separator), schema.get("required", ())
-        values = schema.get("additionalProperties", True)
-        listed = {name: values for name in required if isinstance(name, str)}
-        listed = {**schema.get("properties", {})} | (listed | schema.get("properties", {}))
+        separator, values = self.text(pairs.separator), schema.get("additionalProperties", True)
+        required = required_of(schema)
+        listed = properties_of(schema)
+        listed |= {name: values for name in sorted(required) if name not in listed}
         if not listed and values is not False:
             key = f"{self.text(pairs.before_key)} /[A-Za-z_][A-Za-z0-9_]{{0,63}}/"
             value = self._value(pairs, values, root, depth)

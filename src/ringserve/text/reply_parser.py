@@ -132,10 +132,15 @@ class _Scanner:
         for form in self._syntax.calls:
             cursor.held = 0
             try:
-                yield from (self._last_calls(form) if self.block else self._calls_in(form))
+                yield from (
+                    self._last_calls(form, self.block) if self.block else self._calls_in(form)
+                )
             except Mismatch:
                 self._in_calls = False
-                furthest = max(furthest, len(cursor.held_text.rstrip()))
+                # A call that was only begun in a thought must not hide the end of the reasoning.
+                text = cursor.held_text
+                text = text.partition(self.block.closing)[0] if self.block else text
+                furthest = max(furthest, len(text.rstrip()))
             else:
                 return True
         cursor.held = furthest if furthest > _REREAD else 0
@@ -169,11 +174,11 @@ class _Scanner:
             cursor.held = 1
             cursor.settle()
 
-    def _last_calls(self, form: CallFormat) -> Reading[None]:
+    def _last_calls(self, form: CallFormat, block: ReasoningFormat) -> Reading[None]:
         """Calls inside reasoning are only thoughts, unless the reply ends with them."""
         events: list[Event] = []
         yield from CallReader(self._cursor, form, self._syntax.tools, events.append).read()
-        if (yield from self._cursor.skip_space()):
+        if (yield from self._cursor.skip_space()) or block.closing in self._cursor.held_text:
             raise Mismatch
         self._cursor.settle()
         for event in events:

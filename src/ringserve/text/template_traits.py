@@ -154,9 +154,14 @@ class TemplateTraits:
         shown.sort(key=lambda pair: not all(text in written for text in pair[0].literals))
         shown.sort(key=lambda pair: not pair[0].is_tagged and pair[0].arguments_key not in written)
         tagged = [pair for pair in shown if pair[0].is_tagged]
-        asked = [(f, v) for f, v in named if f.is_tagged and _is_json(f) and f.trigger in prompt]
+        as_json = [
+            (f, variants) for f, variants in named if f.is_tagged and Slot.JSON_CALL in f.call
+        ]
+        asked = [pair for pair in as_json if pair[0].trigger in prompt]
+        mentioned = [pair for pair in as_json if pair[0].trigger in self.source and not written]
         derived = [(form, ()) for form in self._derived(written) if not shown]
-        for form, variants in (*tagged, *derived, *asked, *shown):
+        if candidates := [*tagged, *derived, *asked, *shown, *mentioned]:
+            form, variants = candidates[0]
             return tuple(dict.fromkeys((form, *variants, *(() if self.shows_tools else (HERMES,)))))
         return () if self.shows_calls and self.shows_tools else (HERMES,)
 
@@ -213,7 +218,3 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """How many items two sequences have in common at their start."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
-def _is_json(form: CallFormat) -> bool:
-    return Slot.JSON_CALL in form.call
