@@ -24,7 +24,7 @@ class ScriptedStream:
         return (self.ids + self.turns.transcript.reply()[0]).tolist()
 
     def append(self, role, text, call_id=None):
-        ids, result = self.turns.transcript.encode(text, role), text if role == "tool" else None
+        ids, result = self.turns.transcript.encode(text, role), None if role == "user" else text
         step = self.turns.append(role, call_id, ids, is_text=True, result=result)
         self.ids[len(self.ids) - step.num_dropped :] = step.lead_in + step.token_ids
         self.messages.append(say(role, text, tool_call_id=call_id))

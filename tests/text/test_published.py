@@ -159,3 +159,24 @@ def test_a_stream_equals_http_through_calls_and_results(name, tokenizer):
     stream.append("user", "the weather?")
     if name not in MOVE_TOOLS:
         assert_same()
+
+
+def test_an_appended_history_equals_http(name, tokenizer):
+    stream = ScriptedStream(tokenizer, None if name in MOVE_SYSTEM else "Be brief.")
+    answers = ["The answer", "the weather"]
+    if tokenizer.chat_template.traits.removes_reasoning and name != "gemma4-style":
+        answers.append("<think>\nHm.\n</think>\n\nthe prices")
+    stream.append("user", "what is the capital?")
+    for answer in answers:
+        stream.append("assistant", answer)
+        stream.append("user", "and today?")
+        assert stream.prompt() == http(tokenizer, stream.messages)
+
+
+def test_a_result_may_follow_a_call_that_was_appended_as_text(tokenizer):
+    stream = ScriptedStream(tokenizer, None, [WEATHER])
+    stream.append("user", "the weather?")
+    stream.append("assistant", "Wait")
+    stream.append("tool", RESULT["content"], RESULT["tool_call_id"])
+    wanted = shown(tokenizer, http(tokenizer, [ASKED, calling(PUNE), RESULT], [WEATHER]))
+    assert shown(tokenizer, stream.prompt()).endswith(wanted[wanted.rindex("temp") - 12 :])

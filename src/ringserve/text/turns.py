@@ -87,8 +87,10 @@ class Turns:
         """A generate has begun, with the prompt that `transcript.reply` gives."""
         before = self.transcript
         self._messages = self._recent()
-        if self._start is None and before.role != "assistant":
-            self._start = before
+        if before.role != "assistant":
+            self._start = self._start or before
+        elif not before.finished:  # the reply continues an appended turn, and stays as it comes
+            self._forget()
         prompt, self._transcript = before.reply()
         self._reply, self._events = _Reply(before.tokenizer, syntax), []
         self._extend(prompt)
@@ -127,7 +129,7 @@ class Turns:
         result: str | None = None,
         check: Callable[[int], object] = lambda num_tokens: None,
     ) -> Appended:
-        """`result` is a tool's text, if it may be written again later.
+        """`result` is a tool's or an assistant's text, if it may be written again later.
 
         `check` hears the content's length, and may raise before anything has changed.
         """
@@ -146,9 +148,12 @@ class Turns:
         self._transcript, self._messages, self._reply, self._events = after, recent, None, []
         if result is None:
             self._forget()
-        elif self._start is not None:
+        elif self._start is None and is_new_turn and role == "assistant":
+            self._start = before
+        if result is not None and self._start is not None:
             if is_new_turn:
-                recent.append({"role": role, "content": "", "tool_call_id": after.tool_call_id})
+                call = {"tool_call_id": after.tool_call_id} if role == "tool" else {}
+                recent.append({"role": role, "content": "", **call})
             recent[-1]["content"] += result
             self._extend(lead_in + content)
         return Appended(num_dropped, lead_in, content)
