@@ -5,6 +5,7 @@ import pytest
 
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
+from ringserve.execution.ranks.group import RankGroup
 from ringserve.execution.runner import Runner
 from ringserve.request import SamplingParams, StructuredOutputsParams
 from tests.parallel.servers import ranks_of
@@ -57,6 +58,26 @@ def test_requests(engine, alone):
     ours, expected = (dict(enumerate(generate_together(each))) for each in (engine, alone))
     assert len(expected) == 62
     assert ours == {n: pytest.approx(token, abs=1e-3) for n, token in expected.items()}
+
+
+def test_one_stage_is_sent_the_next_step_before_its_tokens_are_known(engine, alone, monkeypatch):
+    launch, placeholders = RankGroup.launch, []
+
+    def noting(group, edits, batch):
+        placeholders.append(batch is not None and min(batch.token_ids) < 0)
+        return launch(group, edits, batch)
+
+    def generate(engine):
+        cases = [greedy(9, logprobs=0), greedy(14, logprobs=0, temperature=1, seed=4)]
+        started = [submit(engine, random_ids(5, n), case) for n, case in enumerate(cases)]
+        return [token_id for generation in started for token_id, _ in scored(generation)]
+
+    monkeypatch.setattr(RankGroup, "launch", noting)
+    assert generate(engine) == generate(alone)
+    if engine.config.pipeline_parallel_size == 1:
+        assert sum(placeholders) >= 12
+    else:
+        assert not any(placeholders)
 
 
 def live_a_stream(engine):

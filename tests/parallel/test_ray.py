@@ -52,12 +52,14 @@ def network():
 
 
 @pytest.fixture
-def cluster(network):
+def cluster(network, request):
+    """Its parameter is the number of GPUs that each node claims to have."""
     address = f"{network.head.address}:6379"
     roles = (("--head", "--include-dashboard=false"), ("--address", address))
     for host, role in zip((network.head, network.other), roles, strict=True):
         start = host.command(RAY, "start", *role, "--node-ip-address", host.address)
         start += ["--disable-usage-stats", "--num-cpus=1", "--object-store-memory=80000000"]
+        start += [f"--num-gpus={getattr(request, 'param', 0)}"]
         subprocess.run(start, env=os.environ | network.env, check=True)
     network.env |= {"RAY_ADDRESS": address}
     with network.head.entered():
@@ -124,6 +126,27 @@ def test_ray_sees_no_token_and_no_rank_outlives_the_server(cluster, tiny_model):
     assert server.process.returncode == 0
     assert all(map(has_ended, ranks))
     assert "3 ranks need 3 CPUs" in refusal(tiny_model, cluster.env, "-tp", "3")
+
+
+PLACE = """
+from ringserve.config import EngineConfig
+from ringserve.execution.ranks.cluster import RaySpawner
+from ringserve.execution.ranks.group import _assign
+for size in (2, 4):
+    spawner = RaySpawner("cuda", 4, size)
+    assignments = _assign(EngineConfig(tensor_parallel_size=size), None, spawner)
+    print([each.host[-1] for each in spawner.placements], assignments[0].stage_on_one_host)
+    spawner.stop()
+"""
+
+
+@pytest.mark.parametrize("cluster", [3], indirect=True)
+def test_a_tensor_group_stays_on_one_host_or_says_that_it_cannot(cluster):
+    command = [sys.executable, "-c", PLACE]
+    done = subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "['1', '1', '2', '2'] True" in done.stdout and "'2'] False" in done.stdout
+    assert done.stderr.count("No host had") == done.stderr.count("No host had 4 free GPUs") == 1
 
 
 def is_store(descriptor):

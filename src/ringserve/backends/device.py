@@ -1,13 +1,31 @@
 """What a backend adds when its steps run beside Python, or on a device with its own memory."""
 
+import os
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from ringserve.backends.protocol import Batch, Link, Operators
 from ringserve.config import CacheLayout
+from ringserve.errors import StartupError
 from ringserve.step import StepResult
 
 MAX_IN_FLIGHT = 2  # steps that are launched and not yet collected
+
+DISABLE_VARIABLE = "RINGSERVE_GPU_DISABLE"
+_FAST_PATHS = (
+    *("scaled_mm", "fused_merge", "cuda_decode", "flash_prefill", "dependent_launch"),
+    "symmetric_memory",
+)
+
+
+def disabled_fast_paths() -> set[str]:
+    """The GPU's optional kernels that the operator has ruled out. They are not even tried."""
+    names = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
+    if unknown := names.difference(_FAST_PATHS):
+        raise StartupError(
+            f"{DISABLE_VARIABLE} names {min(unknown)!r}; choose from {', '.join(_FAST_PATHS)}."
+        )
+    return names
 
 
 class Launcher(Protocol):

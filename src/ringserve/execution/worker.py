@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringserve.backends import create_backend, resolve_backend
-from ringserve.backends.device import DeviceBackend, Launcher, ThreadedBackend
-from ringserve.backends.protocol import BackendOptions, Batch
+from ringserve.backends.device import DeviceBackend, Launcher, SharesSampledTokens, ThreadedBackend
+from ringserve.backends.protocol import BackendOptions, Batch, Link
 from ringserve.config import CacheLayout, EngineConfig
 from ringserve.execution.memory import memory_limit
 from ringserve.models.checkpoint import resolve_model
@@ -104,6 +104,15 @@ class Worker:
             self._launcher = backend
         self.overlaps = self._launcher is not None
 
+    def share_sampled_tokens(self, broadcast: Link) -> bool:
+        """Whether placeholder tokens are then resolved here, though only one rank samples."""
+        if self._own_tokens is None:
+            return self.overlaps
+        if isinstance(self._backend, SharesSampledTokens):
+            self._backend.share_sampled_tokens(broadcast, self._own_tokens)
+            return True
+        return False
+
     def pool_bytes(self) -> int:
         if self._device is None:
             return memory_limit() - self.weight_bytes
@@ -124,7 +133,8 @@ class Worker:
             return StepResult
         if (own := self._own_tokens) is not None:
             for row, token_id in enumerate(batch.token_ids):  # the embedding's last row is zeros
-                batch.token_ids[row] = token_id - own.start if token_id in own else len(own)
+                if token_id >= 0:
+                    batch.token_ids[row] = token_id - own.start if token_id in own else len(own)
         if self._launcher is not None:
             return self._launcher.launch(batch)
         result = self._backend.run(batch)

@@ -2,7 +2,7 @@
 
 import pytest
 
-for package in ("transformers", "llguidance", "psutil"):
+for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
 from ringserve.backends.cuda.step_runner import StepRunner  # noqa: E402
@@ -36,18 +36,19 @@ def assert_decodes_as_the_paper_does(engine, model, prompt, count, tolerance=0.0
 
 def test_decoding_across_the_wrap_of_a_ring(engine, model, monkeypatch):
     """The ring has 288 slots. Steps overlap, and are replayed from a graph."""
-    launch, carried = StepRunner.launch, []
+    launch, overlapped = StepRunner.launch, []
 
     def noting(steps, batch):
-        carried.append(batch.token_ids[0] < 0 and steps.in_flight == 1 and bool(steps.graphs))
+        overlapped.append(batch.token_ids[0] < 0 and steps.in_flight == 1 and bool(steps.graphs))
         return launch(steps, batch)
 
     monkeypatch.setattr(StepRunner, "launch", noting)
     assert_decodes_as_the_paper_does(engine, model, random_ids(282), 12)
-    assert sum(carried) >= 10
+    assert sum(overlapped) >= 10
 
 
-def test_a_grammar_beside_a_seeded_draw(engine, model):
+def test_a_grammar_beside_a_seeded_sample(engine, model):
+    pytest.importorskip("llguidance")
     choice = StructuredOutputsParams(choice=["ring", "stream"])
     requests = [
         greedy(8, structured_outputs=choice, ignore_eos=False),
@@ -99,4 +100,4 @@ def test_several_ranks(model, tensor, pipeline):
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
     with running(model, **CUDA | sizes) as engine:
         assert "cuda" in engine.startup_lines[0]
-        assert_decodes_as_the_paper_does(engine, model, random_ids(30), 4)
+        assert_decodes_as_the_paper_does(engine, model, random_ids(30), 6)

@@ -2,7 +2,7 @@
 
 import pytest
 
-for package in ("transformers", "psutil"):
+for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
 from tests.models.families import CASES, VARYING_ROPE, save_case  # noqa: E402

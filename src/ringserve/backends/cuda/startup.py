@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,12 +19,11 @@ from ringserve.backends.cuda.kernels import decode_attention
 from ringserve.backends.cuda.self_check import Check, find_failure, model_layout, run_check
 from ringserve.backends.cuda.tiling import FLASH_TOKENS, flash_supports
 from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
+from ringserve.backends.device import DISABLE_VARIABLE, disabled_fast_paths
 from ringserve.backends.protocol import Backend, BackendOptions
 from ringserve.errors import StartupError
 
 logger = logging.getLogger("ringserve")
-
-DISABLE_VARIABLE = "RINGSERVE_GPU_DISABLE"
 
 
 @dataclass(frozen=True)
@@ -92,11 +90,7 @@ def checked_backend(options: BackendOptions, device: Device) -> Backend:
 
 def wanted_fast_paths(options: BackendOptions, device: Device) -> list[str]:
     """Those that this GPU and this model can use, and that the operator has not disabled."""
-    disabled = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
-    if unknown := disabled - set(FAST_PATHS):
-        raise StartupError(
-            f"{DISABLE_VARIABLE} names {min(unknown)!r}; choose from {', '.join(FAST_PATHS)}."
-        )
+    disabled = disabled_fast_paths()
     layout, hopper = model_layout(options), device.gpu.capability >= 90
     spec = layout.groups[0]
     group = (options.num_heads or spec.num_kv_heads) // spec.num_kv_heads

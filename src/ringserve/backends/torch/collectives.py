@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from ringserve.backends.torch.symmetric_memory import SymmetricAllReduce
+
 _MEETING_TIMEOUT = timedelta(minutes=5)
 # The server tells a long step from a hang by the ranks' progress, which no timeout can.
 _NO_TIMEOUT = timedelta(days=7)
@@ -43,7 +45,9 @@ class Collectives:
     ) -> None:
         """`vocabulary` has the run of token ids of each rank of a stage."""
         self._rank, self._size, self._vocabulary = rank, len(vocabulary), vocabulary
-        self._on_gpu = device != "cpu"
+        self._device, self._on_gpu = device, device != "cpu"
+        self._first = rank - rank % self._size  # of its stage; in the last stage, it samples
+        self._symmetric: SymmetricAllReduce | None = None
         self._events: deque[Any] = deque()
         self._passed = 0
         world = range(stages * self._size)
@@ -59,15 +63,32 @@ class Collectives:
             self._stage = _own_group([world[first:][:size] for first in world[::size]])
             self._pipeline = _own_group([world[first::size] for first in range(size)])
 
+    def try_symmetric_memory(self, wanted: bool) -> bool:
+        """Every rank calls this once. Returns whether small all-reduces will go through it."""
+        if self._on_gpu and self._size > 1:
+            self._symmetric = SymmetricAllReduce.connect(self._stage, self._device, wanted)
+        return self._symmetric is not None
+
     def all_reduce(self, source: Any, target: Any) -> None:
         x = torch.as_tensor(target)
-        if self._on_gpu:
-            dist.all_reduce(x, group=self._stage)
-            self._mark()
-        else:
+        if not self._on_gpu:
             packed = x.contiguous()
             self._sum_in_pairs(packed)
             x.copy_(packed)
+        elif self._symmetric is not None and self._symmetric.takes(x):
+            self._symmetric(x)
+        else:
+            dist.all_reduce(x, group=self._stage)
+        self._mark()
+
+    def broadcast(self, source: Any, target: Any) -> None:
+        """From the first rank of the stage to its others."""
+        if self._size > 1:
+            x = torch.as_tensor(target)
+            packed = x.to(self._device, copy=True, memory_format=torch.contiguous_format)
+            dist.broadcast(packed, self._first, self._stage)
+            x.copy_(packed)
+            packed.zero_()
 
     def send(self, source: Any, target: Any) -> None:
         dist.send(torch.as_tensor(source).contiguous(), self._rank + self._size, self._pipeline)
@@ -81,28 +102,35 @@ class Collectives:
 
     def give_logits(self, source: Any, target: Any) -> None:
         if len(source):
-            place = self._rank % self._size
-            own = torch.as_tensor(source)[:, : len(self._vocabulary[place])]
-            dist.send(own.contiguous(), self._rank - place, self._stage)
+            self._gather_logits(torch.as_tensor(source), None)
 
     def gather_logits(self, source: Any, target: Any) -> None:
-        if not len(source):
-            return
-        whole = torch.as_tensor(target)
-        for place, run in enumerate(self._vocabulary):
-            if place == 0:
-                part = torch.as_tensor(source)[:, : len(run)]
-            else:
-                part = whole.new_empty(len(whole), len(run))
-                dist.recv(part, self._rank + place, self._stage)
-            whole[:, run.start : run.stop] = part
+        if len(source):
+            self._gather_logits(torch.as_tensor(source), torch.as_tensor(target))
 
     def device_progress(self) -> int:
         """How many marked links the GPU has passed. One other thread may call this."""
+        torch.cuda.set_device(self._device)  # or that thread would open a context on GPU 0
         while self._events and self._events[0].query():
             self._events.popleft()
             self._passed += 1
         return self._passed
+
+    def wipe(self) -> None:
+        if self._symmetric is not None:
+            self._symmetric.wipe()
+
+    def _gather_logits(self, source: Tensor, whole: Tensor | None) -> None:
+        """One collective, for which each rank's logits are padded to the same width."""
+        widths = [len(run) for run in self._vocabulary]
+        own = widths[self._rank - self._first]
+        # The last is this rank's own part, and the others receive every rank's.
+        parts = source.new_zeros(1 if whole is None else self._size + 1, len(source), max(widths))
+        parts[-1, :, :own] = source[:, :own]
+        dist.gather(parts[-1], list(parts[:-1]) or None, self._first, self._stage)
+        if whole is not None:
+            torch.cat([parts[i, :, :width] for i, width in enumerate(widths)], dim=1, out=whole)
+        parts.zero_()
 
     def _sum_in_pairs(self, x: Tensor) -> None:
         """Recursive doubling, which gives every rank the same bits in any batch.
@@ -110,8 +138,8 @@ class Collectives:
         Gloo's own all-reduce adds in an order that depends on a row's place in the batch, and
         takes twice as long over one row.
         """
-        place, group = self._rank % self._size, self._stage
-        first, core = self._rank - place, 1 << (self._size.bit_length() - 1)
+        place, group = self._rank - self._first, self._stage
+        core = 1 << (self._size.bit_length() - 1)
         if place >= core:  # ranks beyond a power of two go through a partner within it
             dist.send(x, self._rank - core, group)
             dist.recv(x, self._rank - core, group)
@@ -121,7 +149,7 @@ class Collectives:
             dist.recv(theirs, self._rank + core, group)
             x += theirs
         for bit in range(core.bit_length() - 1):
-            peer = first + (place ^ (1 << bit))
+            peer = self._first + (place ^ (1 << bit))
             for transfer in (dist.irecv(theirs, peer, group), dist.isend(x, peer, group)):
                 assert transfer is not None
                 transfer.wait()

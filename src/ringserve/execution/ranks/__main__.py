@@ -57,6 +57,9 @@ def main(number: int, parent: int, connection: int, store: int | None = None) ->
 
 
 def _serve(rank: Rank, channel: RankChannel, kind: MessageKind, message: Arrays) -> None:
+    if kind == MessageKind.LAUNCH:
+        rank.launch(message)
+        return
     try:
         answer = rank.answer(kind, message)
     finally:

@@ -7,7 +7,7 @@ import struct
 import threading
 from array import array
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any
 
 Arrays = list["array[Any]"]
@@ -17,18 +17,21 @@ _ENTRY = struct.Struct("<cq")  # an array's type code and bytes
 
 
 class MessageKind(IntEnum):
-    # From the server. A rank answers each but the last with DONE, in order.
-    LOAD = 0
-    MEASURE = 1
-    ALLOCATE = 2
-    STEP = 3
-    READ_BLOCKS = 4
-    WIPE_SCRATCH = 5
-    STOP = 6
+    # From the server. A rank answers each of these with DONE, in order.
+    LOAD = auto()
+    MEASURE = auto()
+    ALLOCATE = auto()
+    STEP = auto()  # LAUNCH and COLLECT in one
+    COLLECT = auto()  # the oldest step in flight
+    READ_BLOCKS = auto()
+    WIPE_SCRATCH = auto()
+    # From the server, with no answer.
+    LAUNCH = auto()
+    STOP = auto()
     # From a rank.
-    DONE = 7
-    FAILED = 8
-    HEARTBEAT = 9
+    DONE = auto()
+    FAILED = auto()
+    HEARTBEAT = auto()
 
 
 class RankChannel:

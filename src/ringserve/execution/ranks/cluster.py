@@ -24,6 +24,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _PLACEMENT_SECONDS = 60
+_STRICT_PLACEMENT_SECONDS = 5
 _ACTOR_SECONDS = 300
 _CONNECT_SECONDS = 10
 _ORPHAN_MILLISECONDS = 7000  # without an acknowledgement, after which a rank gives the server up
@@ -79,24 +80,23 @@ class RankActor:
 
 
 class RaySpawner:
-    def __init__(self, backend: str, count: int) -> None:
+    def __init__(self, backend: str, count: int, stage_size: int) -> None:
         _join_cluster()
         resources = ray.cluster_resources()
         self.backend = backend if backend != "auto" else "cuda" if "GPU" in resources else "cpu"
         self.placements: list[Placement] = []
         self._actors: list[Any] = []
+        self._groups: list[Any] = []
         unit = "GPU" if self.backend == "cuda" else "CPU"
         if (available := int(resources.get(unit, 0))) < count:
             raise StartupError(
                 f"{count} ranks need {count} {unit}s, and the Ray cluster has {available}; "
                 "add nodes with `ray start --address`, or lower the parallel sizes."
             )
-        # GPUs want the fast links inside a host, and CPUs the memory bandwidth of every host.
-        strategy = "PACK" if unit == "GPU" else "SPREAD"
-        self._group = ray.util.placement_group([{unit: 1}] * count, strategy)
         try:
             with _startup_errors():
-                self._start(unit, count)
+                self._reserve(unit, count, stage_size)
+                self._start(unit)
         except BaseException:
             self.stop()
             raise
@@ -112,27 +112,49 @@ class RaySpawner:
         if actors:
             stops = [actor.stop.remote() for actor in actors]
             ray.wait(stops, num_returns=len(stops), timeout=EXIT_SECONDS)
-        ray.util.remove_placement_group(self._group)
+        self._release()
 
-    def _start(self, unit: str, count: int) -> None:
-        if not self._group.wait(_PLACEMENT_SECONDS):
+    def _reserve(self, unit: str, count: int, stage_size: int) -> None:
+        """GPUs want the fast links inside a host, and CPUs the memory bandwidth of every host."""
+
+        def place(size: int, strategy: str, seconds: float) -> bool:
+            self._release()
+            for _ in range(count // size):
+                self._groups.append(ray.util.placement_group([{unit: 1}] * size, strategy))
+            return all(group.wait(seconds) for group in self._groups)
+
+        # PACK alone fills one host before the next, even if that splits a tensor-parallel group.
+        strict = unit == "GPU" and stage_size > 1
+        if strict and place(stage_size, "STRICT_PACK", _STRICT_PLACEMENT_SECONDS):
+            return
+        if not place(count, "PACK" if unit == "GPU" else "SPREAD", _PLACEMENT_SECONDS):
             raise StartupError(
                 f"The Ray cluster did not free {count} {unit}s in {_PLACEMENT_SECONDS} seconds; "
                 "see what holds them with `ray status`."
             )
-        # Neighbours in rank order share a stage, so they should share a host.
-        nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+
+    def _release(self) -> None:
+        while self._groups:
+            ray.util.remove_placement_group(self._groups.pop())
+
+    def _start(self, unit: str) -> None:
         members = ray.nodes()  # type: ignore[no-untyped-call]
         hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in members}
+        bundles = [
+            (hosts[node], group, bundle)
+            for group in self._groups
+            for bundle, node in ray.util.placement_group_table(group)["bundles_to_node_id"].items()
+        ]
         self._actors = [
             ray.remote(RankActor)
             .options(
                 num_cpus=int(unit == "CPU"),
                 num_gpus=int(unit == "GPU"),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
             )
             .remote()
-            for bundle in sorted(nodes, key=lambda bundle: hosts[nodes[bundle]])
+            # Neighbours in rank order share a stage, so they should share a host.
+            for _, group, bundle in sorted(bundles, key=lambda bundle: bundle[0])
         ]
         calls = [actor.listen.remote(rank == 0) for rank, actor in enumerate(self._actors)]
         endpoints = ray.get(calls, timeout=_ACTOR_SECONDS)

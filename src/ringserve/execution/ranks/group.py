@@ -1,5 +1,6 @@
 """All the ranks, standing in for one worker. The server's own process holds no weights."""
 
+import logging
 import sys
 from array import array
 from collections import Counter
@@ -26,9 +27,6 @@ from ringserve.step import CacheEdit, StepResult
 
 
 class RankGroup:
-    # Each rank embeds its own part of the vocabulary, so all must be told a step's token ids.
-    overlaps = False
-
     def __init__(
         self,
         config: EngineConfig,
@@ -37,6 +35,8 @@ class RankGroup:
         on_failure: Callable[[str], None],
     ) -> None:
         self.depth = config.pipeline_parallel_size
+        # In a pipeline, the stage that embeds would have to wait for the one that samples.
+        self.overlaps = self.depth == 1
         self._shards = shards
         self._sampler = len(shards) - config.tensor_parallel_size
         self._block_bytes = checkpoint.layout.block_bytes
@@ -82,7 +82,12 @@ class RankGroup:
             return head + wire.encode_batch(batch, token_ids=embeds, sampling=samples)
 
         roles = [(s.embeds, rank == self._sampler) for rank, s in enumerate(self._shards)]
-        wait = self._monitor.ask(MessageKind.STEP, [message(*role) for role in roles])
+        messages = [message(*role) for role in roles]
+        if self.overlaps and batch is not None:
+            # A rank waits for its GPU only when asked to, so it can launch the next step first.
+            self._monitor.tell(MessageKind.LAUNCH, messages)
+            return lambda: self._merge(self._ask_all(MessageKind.COLLECT))
+        wait = self._monitor.ask(MessageKind.STEP, messages)
         return lambda: self._merge(wait())
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
@@ -115,7 +120,7 @@ def _spawn(config: EngineConfig, count: int) -> Spawner:
         _require("ray", "--distributed-executor-backend ray needs Ray")
         from ringserve.execution.ranks.cluster import RaySpawner
 
-        return RaySpawner(config.backend, count)
+        return RaySpawner(config.backend, count, config.tensor_parallel_size)
     _require("torch", "More than one rank needs PyTorch, for torch.distributed")
     return LocalSpawner(config.backend, count)
 
@@ -132,6 +137,15 @@ def _assign(config: EngineConfig, checkpoint: Checkpoint, spawner: Spawner) -> l
     # What is not a plain value, such as speculation, is the engine's business alone.
     flags = {k: v for k, v in vars(config).items() if isinstance(v, str | int | float)}
     hosts = [placement.host for placement in spawner.placements]
+    size = config.tensor_parallel_size
+    stage_hosts = [set(hosts[first : first + size]) for first in range(0, len(hosts), size)]
+    if spawner.backend == "cuda" and max(map(len, stage_hosts)) > 1:
+        logging.getLogger("ringserve").warning(
+            "No host had %d free GPUs for a tensor-parallel group, so every layer crosses the "
+            "network twice. Lower --tensor-parallel-size to a host's GPUs, and raise "
+            "--pipeline-parallel-size.",
+            size,
+        )
     return [
         RankAssignment(
             version=__version__,
@@ -140,6 +154,7 @@ def _assign(config: EngineConfig, checkpoint: Checkpoint, spawner: Spawner) -> l
             device_index=placement.device_index,
             local_rank=hosts[:rank].count(placement.host),
             ranks_on_host=hosts.count(placement.host),
+            stage_on_one_host=len(stage_hosts[rank // size]) == 1,
             store_address=spawner.store_address,
         )
         for rank, placement in enumerate(spawner.placements)

@@ -45,11 +45,14 @@ class Monitor:
                 raise self._error()
             for queue in self._unanswered:
                 queue.append(answers)
-        for channel, message in zip(self._channels, messages, strict=True):
-            with suppress(OSError):  # the thread that listens to this rank reports it
-                channel.send(kind, message)
-
+        self._send(kind, messages)
         return lambda: self._wait(answers)
+
+    def tell(self, kind: MessageKind, messages: Sequence[Arrays]) -> None:
+        """Send each rank a message that has no answer."""
+        if self._ended is not None:
+            raise self._error()
+        self._send(kind, messages)
 
     def close(self) -> None:
         idle = not any(self._unanswered)
@@ -58,6 +61,11 @@ class Monitor:
                 with suppress(OSError):
                     channel.send(MessageKind.STOP)
         self._hang_up()
+
+    def _send(self, kind: MessageKind, messages: Sequence[Arrays]) -> None:
+        for channel, message in zip(self._channels, messages, strict=True):
+            with suppress(OSError):  # the thread that listens to this rank reports it
+                channel.send(kind, message)
 
     def _wait(self, answers: Answers) -> list[Arrays]:
         count = len(self._channels)

@@ -4,21 +4,26 @@ import sys
 import threading
 import time
 from array import array
+from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ringserve import __version__
 from ringserve.backends import default_threads
+from ringserve.backends.device import disabled_fast_paths
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.ranks import wire
-from ringserve.execution.ranks.channel import Arrays, MessageKind, from_json, to_json
+from ringserve.execution.ranks.channel import Arrays, MessageKind, from_json, to_json, zero
 from ringserve.execution.worker import Checkpoint, Worker
 from ringserve.models.decoder import Peers
 from ringserve.models.sharding import Shard, plan_shards
 from ringserve.privacy import process
-from ringserve.step import ZeroBlocks
+from ringserve.step import StepResult, ZeroBlocks
 
 if TYPE_CHECKING:
     from ringserve.backends.torch.collectives import Collectives
@@ -32,6 +37,7 @@ class RankAssignment:
     device_index: int
     local_rank: int
     ranks_on_host: int
+    stage_on_one_host: bool
     store_address: tuple[str, int] | None
 
 
@@ -46,6 +52,8 @@ class RankReport:
 
 class Rank:
     _worker: Worker
+    _links: "Collectives"
+    _worker_resolves_placeholders: bool
 
     def __init__(self, rank: int, store: int | None) -> None:
         """`store` is a file descriptor: the file to meet through, or the socket to serve it on."""
@@ -53,6 +61,8 @@ class Rank:
         self._thread = threading.get_ident()
         self._gpu_links: Collectives | None = None
         self._num_blocks = 0
+        self._in_flight: deque[tuple[Callable[[], StepResult], Arrays]] = deque()
+        self._sampled = array("i")  # by the latest step, unless the worker keeps track of that
 
     def answer(self, kind: MessageKind, message: Arrays) -> Arrays:
         match kind:
@@ -67,11 +77,37 @@ class Rank:
                     process.settle()
             case MessageKind.STEP:
                 return self._step(message)
+            case MessageKind.COLLECT:
+                wait, step = self._in_flight.popleft()
+                try:
+                    result = wait()
+                finally:
+                    zero(step)
+                return wire.encode_result(result.tokens, result.attention)
             case MessageKind.READ_BLOCKS:
                 return [array("B", self._worker.read_blocks(message[0].tolist()))]
             case MessageKind.WIPE_SCRATCH:
-                self._worker.wipe_scratch()
+                self._wipe_scratch()
         return []
+
+    def launch(self, message: Arrays) -> None:
+        """Start a step. A backend may read its message until COLLECT, which then zeroes it."""
+        try:
+            edits, batch = wire.decode_step(message)
+            assert batch is not None
+            if self._worker_resolves_placeholders:
+                self._in_flight.append((self._worker.launch(edits, batch), message))
+                return
+            self._resolve_placeholders(batch.token_ids)
+            result = self._worker.launch(edits, batch)()
+        except BaseException:
+            zero(message)
+            raise
+        self._in_flight.append((lambda: result, message))
+        zero([self._sampled])
+        self._sampled = array("i", [0]) * len(batch.logits_requests)
+        for number, token in enumerate(result.tokens):
+            self._sampled[number] = token.token_id
 
     def progress(self) -> int:
         """A number that keeps changing while the rank works, and not while it waits."""
@@ -82,8 +118,10 @@ class Rank:
         return hash((self._gpu_links.device_progress(), frame.f_code, frame.f_lasti))
 
     def zero_everything(self) -> None:
+        while self._in_flight:
+            zero(self._in_flight.popleft()[1])
         if self._num_blocks:
-            self._worker.wipe_scratch()
+            self._wipe_scratch()
             self._worker.launch([ZeroBlocks(list(range(self._num_blocks)))], None)
             self._worker.read_blocks([0])  # waits for a GPU
 
@@ -110,8 +148,11 @@ class Rank:
             assignment.device_index,
             lambda device: self._connect(device, assignment, shards),
         )
+        self._worker_resolves_placeholders = worker.share_sampled_tokens(self._links.broadcast)
+        wanted = assignment.stage_on_one_host and "symmetric_memory" not in disabled_fast_paths()
+        symmetric = self._links.try_symmetric_memory(wanted)
         return RankReport(
-            description=worker.description,
+            description=worker.description + " with symmetric memory" * symmetric,
             on_gpu=worker.on_gpu,
             weight_bytes=worker.weight_bytes,
             block_bytes=worker.layout.block_bytes,
@@ -128,10 +169,26 @@ class Rank:
         else:
             store = tcp_store(*assignment.store_address, self._store)
         vocabulary = [shard.vocabulary for shard in shards if shard.stage == 0]
-        links = Collectives(store, device, self._rank, shards[-1].stage + 1, vocabulary)
+        self._links = links = Collectives(
+            store, device, self._rank, shards[-1].stage + 1, vocabulary
+        )
         if device != "cpu":
             self._gpu_links = links
         return choose_links(links, shards, self._rank)
+
+    def _resolve_placeholders(self, token_ids: "array[int]") -> None:
+        if min(token_ids) < 0:  # every rank has the same placeholders, so all get here
+            shared = np.frombuffer(self._sampled, np.int32)
+            self._links.broadcast(shared, shared)
+            for row, token_id in enumerate(token_ids):
+                if token_id < 0:  # a failed sample is -1, and its step is discarded
+                    token_ids[row] = max(0, self._sampled[~token_id])
+
+    def _wipe_scratch(self) -> None:
+        if not self._in_flight:
+            zero([self._sampled])
+        self._links.wipe()  # first, since the worker's wipe waits for the GPU
+        self._worker.wipe_scratch()
 
     def _step(self, message: Arrays) -> Arrays:
         edits, batch = wire.decode_step(message)

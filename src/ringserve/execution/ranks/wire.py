@@ -1,4 +1,8 @@
-"""Steps and their results as lists of typed arrays."""
+"""Steps and their results as lists of typed arrays.
+
+This is not msgspec, because the arrays here are sent as they are and can each be zeroed, and
+because msgspec cannot read annotations such as `array[int]` before Python 3.12.
+"""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -39,7 +43,7 @@ def encode_edits(edits: Sequence[CacheEdit]) -> Arrays:
 
 
 def encode_batch(batch: Batch, *, token_ids: bool, sampling: bool) -> Arrays:
-    """Only ranks that embed need `token_ids`, and only the rank that samples the `sampling`."""
+    """Only ranks that embed get `token_ids`, and only the one that samples gets `sampling`."""
     arrays: Arrays = [
         batch.token_ids if token_ids else array("i", [0]) * len(batch.token_ids),
         array("q", [request.row for request in batch.logits_requests]),
