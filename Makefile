@@ -10,7 +10,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h') \
 # for the packages that build the extension, and older ones use the first.
 PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 
-.PHONY: run install bundle constraints test test-slow test-gpu browser lint format
+.PHONY: run install bundle constraints test test-slow test-gpu gpu-packages browser lint format
 
 run: install
 	$(BIN)/ringserve serve $(ARGS)
@@ -28,11 +28,18 @@ test: $(VENV)/.test-tools browser
 test-slow: $(VENV)/.test-tools
 	$(BIN)/pytest -m slow $(ARGS)
 
+# make test-gpu [ARGS='STAGE... --results FOLDER']
 # It installs nothing, so that it runs offline: PYTHON must have the packages of docs/gpu.md.
 test-gpu:
-	RINGSERVE_TEST_GPU=1 PYTHONPATH=src $(PYTHON) -m pytest --confcutdir=tests/backends \
-		tests/backends/cuda $(ARGS)
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# The server's packages that an image for PyTorch usually lacks, to take to a GPU without a network.
+GPU_PYTHON_VERSION ?= 3.12
+gpu-packages:
+	$(PINNED) $(PYTHON) -m pip install --quiet --upgrade --no-compile --target build/gpu-packages \
+		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		$(foreach glibc,2014 _2_28 _2_31,--platform manylinux$(glibc)_x86_64) \
+		fastapi llguidance msgspec pydantic uvicorn websockets
 
 browser: $(VENV)/.test-tools
 	$(BIN)/python -m tests.web.chromium

@@ -1,219 +1,172 @@
-"""Decoding with full rings on a GPU, with random weights: the second half of `make test-gpu`.
+"""Decoding on full rings with random weights: the stages headline, fast-paths and shapes.
 
-    PYTHONPATH=src python3 -m benchmarks.gpu [--shapes 8B] [--formats fp8] [--profile]
-
-A step is timed as the engine runs it: scheduled, lowered and launched while the one before runs.
+A step is timed as the engine runs it: prepared and launched while the one before it runs.
 """
 
-import argparse
-import gc
-import json
-import tempfile
+import logging
+import os
+import random
+import sys
 import time
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
-from benchmarks import gpu_peers
-from ringserve.backends.cuda.backend import CudaBackend
+from benchmarks.gpu.common import SINKS, Sizes, copy_bandwidth, release, verdict
+from benchmarks.gpu.models import model_folder
 from ringserve.backends.cuda.gpu import Device, Gpu
-from ringserve.backends.cuda.startup import checked_backend
-from ringserve.backends.protocol import BackendOptions
-from ringserve.execution.inputs import prepare_inputs
-from ringserve.execution.rope_table import RopeTable
-from ringserve.models.config import ModelConfig, read_model_config
-from ringserve.models.loader import load_decoder
-from ringserve.models.sharding import cache_layout
-from ringserve.models.weights import DummyWeights
-from ringserve.scheduling.pool import BlockPool
-from ringserve.scheduling.ring import Ring, RingShape
-from ringserve.step import LogitsRequest, SamplingMetadata, Step, StepResult
+from ringserve.backends.cuda.startup import FAST_PATHS
+from ringserve.backends.device import DISABLE_VARIABLE
+from ringserve.config import EngineConfig
+from ringserve.execution.runner import Runner
+from ringserve.models.parameters import Parameters
+from ringserve.step import Chunk, CopySlots, LogitsRequest, SamplingMetadata, Segment, Step
 
-LLAMA = {
-    **{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 128256},
-    **{"num_key_value_heads": 8, "num_attention_heads": 32, "max_position_embeddings": 8192},
-    "tie_word_embeddings": False,
-}
-SHAPES = {
-    "1B": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "8B": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-}
-SHAPES["1B"]["tie_word_embeddings"] = True
-FULL_RING = RingShape(window=4096, sinks=4)
 TARGET_MS, TARGET_IN_USE = 4.2, 0.96
 
 
-@dataclass(frozen=True)
-class Load:
-    ring: RingShape = FULL_RING
-    most_sequences: int = 512
-    most_tokens: int = 2048
-    utilization: float = 0.97
-    steps: int = 48
-    profile: bool = False
-
-
-@dataclass(frozen=True)
-class Figure:
-    graphs: bool
-    batch: int
-    seconds: float  # of one step, which is one token of every sequence
-    bytes_read: int  # by one step, at the least
-    in_use: float  # the share of the GPU's memory
-
-
-def model_of(settings: dict) -> ModelConfig:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        return read_model_config(Path(folder))
-
-
 class Rings:
-    """As many rings as the pool holds, all full."""
+    """Sequences that each have a block of sinks and a full ring, of `window` tokens if they fit."""
 
-    def __init__(self, backend: CudaBackend, model: ModelConfig, load: Load) -> None:
-        self._backend, self._layout = backend, backend.cache.layout
-        self._tables = [RopeTable(group.rope) for group in model.groups]
-        pool = BlockPool(backend.cache.num_blocks, None)
-        count = min(load.most_sequences, pool.num_blocks // load.ring.num_blocks(self._layout))
-        self.rings = [Ring(pool, self._layout, load.ring) for _ in range(count)]
-        for ring in self.rings:
-            ring.reserve()
-        self._position = load.ring.sinks + load.ring.window
+    def __init__(self, runner: Runner, num_blocks: int, count: int, window: int, most: int) -> None:
+        self._runner, self._size = runner, runner.layout.block_size
+        each = min(num_blocks // count, -(-window // self._size) + 1)
+        self.window = min(window, (each - 1) * self._size)
+        self._tables = [array("i", range(n * each, (n + 1) * each)) for n in range(count)]
+        self._position = SINKS + 2 * self.window
 
-        # One ring is computed, and the others are copies: zeros would spare the GPU some power.
-        first = self.rings[0]
-        for start in range(0, self._position, load.ring.slack):
-            ids = range(start, min(start + load.ring.slack, self._position))
-            chunks = first.chunks(array("i", (i % model.vocab_size for i in ids)), start)
-            self._launch(Step(chunks=chunks))()
-            first.commit(chunks, iter(()))
-            for edit in pool.take_edits():
-                backend.copy_slots(edit.sources, edit.targets)
-        for ring in self.rings[1:]:
-            backend.copy_slots(self._slots(first), self._slots(ring))
+        # One sequence is computed and the others are copies. Zeros would draw less power.
+        slots = each * self._size
+        for start in range(0, slots, most):
+            ids = [
+                i % runner.model_config.vocab_size for i in range(start, min(start + most, slots))
+            ]
+            segment = Segment(self._tables[0], 0, start + len(ids), start)
+            runner.execute(Step(chunks=[Chunk(ids, start, [[segment]])]))
+        for first in range(slots, count * slots, slots):
+            runner.execute(Step([CopySlots([*range(slots)], [*range(first, first + slots)])]))
 
-    def decode(self, batch: int, steps: int) -> float:
-        """Seconds per step."""
-        began, running = time.perf_counter(), None
-        for _ in range(steps):
-            step = Step(
-                logits_requests=[LogitsRequest(row, SamplingMetadata()) for row in range(batch)]
-            )
-            for row, ring in enumerate(self.rings[:batch]):
-                step.chunks += ring.chunks(array("i", [~row if running else 0]), self._position)
+    def decode(self, steps: int, top_p: float | None = None) -> float:
+        """Seconds for a step, which is one token of every sequence."""
+        rows, began = range(len(self._tables)), time.perf_counter()
+        for number in range(steps):
+            chunks = [self._chunk(row, ~row if number else 0) for row in rows]
+            requests = [LogitsRequest(row, _sampling(top_p)) for row in rows]
+            self._runner.submit(Step([], chunks, requests))
             self._position += 1
-            earlier, running = running, self._launch(step)
-            if earlier:
-                earlier()
-        assert all(token.token_id >= 0 for token in running().tokens), "logits are not finite"
+            if number:
+                self._runner.collect()
+        tokens = self._runner.collect().tokens
+        assert all(token.token_id >= 0 for token in tokens), "the logits are not finite"
         return (time.perf_counter() - began) / steps
 
-    def _launch(self, step: Step) -> Callable[[], StepResult]:
-        return self._backend.launch(prepare_inputs(step, self._tables, self._layout.block_size))
-
-    def _slots(self, ring: Ring) -> list[int]:
-        size, (group,) = self._layout.block_size, ring.groups
-        return [block * size + i for block in group.ring + group.kept for i in range(size)]
-
-
-def measure(device: Device, settings: dict, fp8: bool, load: Load) -> list[Figure]:
-    model, figures, decoder = model_of(settings), [], None
-    layout = cache_layout(model, 16, "bfloat16")
-    options = BackendOptions(
-        **{"dtype": "bfloat16", "quantization": None, "threads": None, "layout": layout},
-        **dict.fromkeys(("max_logits_requests", "max_sequences"), load.most_sequences),
-        max_tokens=load.most_tokens,
-        gpu_memory_utilization=load.utilization,
-    )
-    cached = (load.ring.sinks + load.ring.window) * layout.block_bytes // layout.block_size
-    for graphs in (True, False):
-        backend = checked_backend(replace(options, enforce_eager=not graphs), device)
-        if not isinstance(backend, CudaBackend) or ("graphs" in backend.description) != graphs:
-            raise SystemExit("The self-check has failed, so there is nothing to measure.")
-        if decoder is None:  # both backends run the same weights
-            decoder = load_decoder(model, DummyWeights(to_fp8=fp8), backend, progress=False)
-            unread = 0 if model.tied_embeddings else decoder.embedding.nbytes
-            weights = backend.weight_bytes - unread
-        pool_bytes = backend.measure_pool(layout, decoder.forward)
-        backend.allocate_cache(layout, pool_bytes // layout.block_bytes)
-        backend.compile(decoder.forward)
-        rings = Rings(backend, model, load)
-        for batch in sorted({1, len(rings.rings)}):
-            rings.decode(batch, 1)
-            seconds, memory = rings.decode(batch, load.steps), device.memory()
-            in_use = 1 - memory.free / memory.total
-            figures.append(Figure(graphs, batch, seconds, weights + batch * cached, in_use))
-        if load.profile and graphs:
-            with torch.profiler.profile() as profile:
-                rings.decode(1, load.steps)
-            print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=15))
-        del backend, rings
-        release(device)
-    return figures
+    def _chunk(self, row: int, token_id: int) -> Chunk:
+        table, position, window = self._tables[row], self._position, self.window
+        sinks = Segment(table[:1], 0, SINKS, SINKS + window - 1, query_moves=False)
+        ring = Segment(table[1:], position - window + 1, position + 1, position, far=window)
+        return Chunk([token_id], position, [[sinks, ring]])
 
 
-def release(device: Device) -> None:
-    gc.collect()
-    device.memory()
+def _sampling(top_p: float | None) -> SamplingMetadata:
+    if top_p is None:
+        return SamplingMetadata()
+    return SamplingMetadata(temperature=0.7, top_p=top_p, uniform=random.random())
 
 
-def bandwidth(device: Device, size: int = 1 << 30) -> float:
-    """Bytes read and written in a second by a plain copy."""
-    source, target = (device.zeros((size,), torch.uint8) for _ in range(2))
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        device.enqueue([partial(target.copy_, source)] * 10)
-        device.record_event()()
-        times.append(time.perf_counter() - began)
-    return 20 * size / min(times)
+class Report:
+    """Prints a row as soon as it has been measured."""
+
+    _runner: Runner
+    rings: Rings
+
+    def __init__(self, device: Device, sizes: Sizes) -> None:
+        self._device, self._sizes = device, sizes
+        self._bandwidth = copy_bandwidth(device, sizes)
+        self._name, self._num_blocks = "", 0
+        print(f"{'':44} batch window ms/token  tokens/s bandwidth GPU in use")
+
+    @contextmanager
+    def model(self, shape: str, label: str = "", **flags: object) -> Iterator[None]:
+        sizes, began = self._sizes, time.monotonic()
+        with model_folder(sizes.shapes[shape]) as folder:
+            config = EngineConfig(
+                **{"model": str(folder), "load_format": "dummy", "use_tqdm_on_load": False},
+                **{"backend": "cuda", "dtype": sizes.dtype, "max_num_seqs": sizes.max_sequences},
+                max_num_batched_tokens=sizes.max_tokens,
+                gpu_memory_utilization=sizes.utilization,
+                **flags,
+            )
+            self._runner = Runner(config)
+        self._num_blocks = self._runner.pool_bytes() // self._runner.layout.block_bytes
+        self._runner.allocate(self._num_blocks)
+        self._name = f"{shape} {self._runner.weight_format} {label}".strip()
+        print(f"# {self._runner.description}, started in {time.monotonic() - began:.0f} s")
+        yield
+        del self._runner, self.rings
+        release(self._device)
+
+    def row(self, batch: int, top_p: float | None = None) -> tuple[float, float]:
+        """Returns the milliseconds for a token, and the share of the GPU's memory in use."""
+        runner, sizes = self._runner, self._sizes
+        self.rings = rings = Rings(runner, self._num_blocks, batch, sizes.window, sizes.max_tokens)
+        rings.decode(2, top_p)
+        seconds, memory = rings.decode(sizes.steps, top_p), self._device.memory()
+        in_use = 1 - memory.free / memory.total
+        weights = runner.weight_bytes - 2 * Parameters.of(runner.model_config).tables
+        cached = (SINKS + rings.window) * runner.layout.block_bytes // runner.layout.block_size
+        share = (weights + batch * cached) / seconds / self._bandwidth
+        name = self._name + (f", top-p {top_p}" if top_p else "")
+        print(
+            f"{name:44}{batch:6}{rings.window:7}{seconds * 1e3:9.2f}{batch / seconds:10,.0f}"
+            f"{share:10.0%}{in_use:11.1%}"
+        )
+        return seconds * 1e3, in_use
 
 
-def report(device: Device, shapes: dict, formats: list[str], load: Load, floor: float) -> None:
-    print(f"{device.gpu.name}: a copy moves {floor / 1e9:,.0f} GB/s")
-    print(f"{'':24}{'batch':>6}{'ms/token':>10}{'tokens/s':>10}{'bandwidth':>11}{'GPU in use':>13}")
-    for shape, settings in shapes.items():
-        for weights in formats:
-            figures = measure(device, settings, weights == "fp8", load)
-            release(device)
-            for each in figures:
-                name = f"{shape} {weights} {'graphs' if each.graphs else 'eager'}"
-                share = each.bytes_read / each.seconds / floor
-                print(f"{_row(name, each.batch, each.seconds)}{share:11.0%}{each.in_use:13.1%}")
-            if (shape, weights) == ("8B", "fp8"):
-                ms, in_use = figures[0].seconds * 1e3, figures[1].in_use
-                print(f"  H100 target of {TARGET_MS} ms: {_verdict(ms <= TARGET_MS)}")
-                print(f"  target of {TARGET_IN_USE:.0%} in use: {_verdict(in_use > TARGET_IN_USE)}")
-            context = load.ring.sinks + load.ring.window
-            for peer, seconds in gpu_peers.measure(device, settings, weights, context, load.steps):
-                name = f"{shape} {weights} {peer}"
-                print(f"{name:24}{seconds}" if isinstance(seconds, str) else _row(name, 1, seconds))
-            release(device)
+def headline(device: Device, sizes: Sizes) -> None:
+    report = Report(device, sizes)
+    with report.model("8B", quantization="fp8"):
+        milliseconds, _ = report.row(1)
+        print(f"  the H100 target of {TARGET_MS} ms: {verdict(milliseconds <= TARGET_MS)}")
+        report.row(1, top_p=0.9)
+        report.row(sizes.batch)
+        _, in_use = report.row(sizes.max_sequences, top_p=0.9)
+        print(f"  the target of {TARGET_IN_USE:.0%} in use: {verdict(in_use > TARGET_IN_USE)}")
+        report.row(1)  # again, for the rings that the profile runs on
+        with torch.profiler.profile() as profile:
+            report.rings.decode(sizes.steps)
+        print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=20))
 
 
-def _row(name: str, batch: int, seconds: float) -> str:
-    return f"{name:24}{batch:6}{seconds * 1e3:10.2f}{batch / seconds:10,.0f}"
+def fast_paths(device: Device, sizes: Sizes) -> None:
+    """What each gains, by running without it. The stage `attention` times flash prefill."""
+    report = Report(device, sizes)
+    for name in ("", *(name for name in FAST_PATHS if name != "flash_prefill")):
+        with (
+            patch.dict(os.environ, {DISABLE_VARIABLE: f"flash_prefill {name}"}),
+            report.model("8B", name and f"without {name}", quantization="fp8"),
+        ):
+            report.row(1)
+            report.row(sizes.batch)
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--formats", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"])
-    parser.add_argument("--profile", action="store_true", help="list the kernels' times at batch 1")
-    args = parser.parse_args()
-    device = Gpu(0)
-    shapes = {name: SHAPES[name] for name in args.shapes}
-    report(device, shapes, args.formats, Load(profile=args.profile), bandwidth(device))
+def shapes(device: Device, sizes: Sizes) -> None:
+    report = Report(device, sizes)
+    for shape, label, flags in (
+        ("8B", "with an FP8 cache", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        ("8B", "eager", {"quantization": "fp8", "enforce_eager": True}),
+        ("8B", "", {}),
+        ("1B", "", {"quantization": "fp8"}),
+        ("1B", "", {}),
+    ):
+        with report.model(shape, label, **flags):
+            report.row(1)
+            report.row(sizes.max_sequences)
 
 
 if __name__ == "__main__":
-    main()
+    logging.basicConfig()
+    {"headline": headline, "fast-paths": fast_paths, "shapes": shapes}[sys.argv[1]](Gpu(0), Sizes())

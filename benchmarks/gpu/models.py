@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ringserve.models.config import ModelConfig, read_model_config
@@ -18,7 +20,13 @@ SHAPES = {
 SHAPES["1B"]["tie_word_embeddings"] = True
 
 
-def model_of(settings: dict) -> ModelConfig:
+@contextmanager
+def model_folder(settings: dict) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
-        return read_model_config(Path(folder))
+        yield Path(folder)
+
+
+def model_of(settings: dict) -> ModelConfig:
+    with model_folder(settings) as folder:
+        return read_model_config(folder)

@@ -1,30 +1,29 @@
-"""Transformers and vLLM at the same shapes and context, at batch 1, where they are installed."""
+"""Transformers and vLLM at the 8B shape and batch 1, where they are installed."""
 
-import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from ringserve.backends.cuda.gpu import Device
+from benchmarks.gpu.common import SINKS, Sizes, release
+from benchmarks.gpu.models import model_folder
+from ringserve.backends.cuda.gpu import Device, Gpu
 
 _VLLM_SECONDS = 150  # most of it is its start-up
 
 
-def measure(
-    device: Device, settings: dict, weights: str, context: int, steps: int
-) -> Iterator[tuple[str, float | str]]:
-    """Each peer's seconds per token, or why there is no figure."""
-    if weights == "bf16" and find_spec("transformers"):
-        yield "Transformers", _transformers(device, settings, context, steps)
-    if weights == "fp8" and settings["hidden_size"] >= 4096 and find_spec("vllm"):
-        yield "vLLM", _vllm_in_a_process(settings, context, steps)
+def main(device: Device, sizes: Sizes) -> None:
+    settings, context = sizes.shapes["8B"], SINKS + sizes.window
+    if find_spec("transformers"):
+        seconds = _transformers(device, settings, context, sizes.steps)
+        print(f"Transformers, 8B in bfloat16: {seconds * 1e3:.2f} ms a token")
+        release(device)
+    found = _vllm_in_a_process(settings, context, sizes.steps) if find_spec("vllm") else "absent"
+    print(f"vLLM, 8B in FP8: {found}")
 
 
 @torch.no_grad()
@@ -48,14 +47,15 @@ def _transformers(device: Device, settings: dict, context: int, steps: int) -> f
     return (times[-1] - times[2]) / steps
 
 
-def _vllm_in_a_process(settings: dict, context: int, steps: int) -> float | str:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        command = [sys.executable, "-m", __name__, folder, str(context), str(steps)]
+def _vllm_in_a_process(settings: dict, context: int, steps: int) -> str:
+    with model_folder(settings) as folder:
+        command = [sys.executable, "-m", "benchmarks.gpu.peers", folder, str(context), str(steps)]
         # `timeout` ends the whole process group, and so vLLM's engine process too.
         done = subprocess.run(["timeout", str(_VLLM_SECONDS), *command], capture_output=True)
         result = Path(folder, "seconds")
-        return float(result.read_text()) if result.exists() else f"exit status {done.returncode}"
+        if not result.exists():
+            return f"exit status {done.returncode}"
+        return f"{float(result.read_text()) * 1e3:.2f} ms a token"
 
 
 def _vllm(folder: str, context: int, steps: int) -> float:
@@ -78,6 +78,8 @@ def _vllm(folder: str, context: int, steps: int) -> float:
     return (seconds_for(1 + 4 * steps) - seconds_for(1)) / (4 * steps)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) == 1:
+    main(Gpu(0), Sizes())
+elif __name__ == "__main__":
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     Path(sys.argv[1], "seconds").write_text(str(_vllm(sys.argv[1], *map(int, sys.argv[2:]))))

@@ -27,3 +27,13 @@ def test_systemd_finds_it_valid_and_hardened(tmp_path):
     unit.write_text(UNIT.read_text().replace("/opt/ringserve/bin/ringserve", sys.executable))
     assert UNIT.name not in run("systemd-analyze", "verify", unit)  # it names a file to complain
     assert " OK " in run("systemd-analyze", "security", "--offline=true", "--threshold=15", unit)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_the_drop_in_for_gpus_hides_no_device(tmp_path):
+    unit = tmp_path / UNIT.name
+    settings = UNIT.read_text() + UNIT.with_name("gpu.conf").read_text()
+    unit.write_text(settings.replace("/opt/ringserve/bin/ringserve", sys.executable))
+    assert UNIT.name not in run("systemd-analyze", "verify", unit)
+    report = run("systemd-analyze", "security", "--offline=true", "--threshold=25", unit)
+    assert "Service has no device ACL" in report and "has access to hardware devices" in report

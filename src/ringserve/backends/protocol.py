@@ -84,6 +84,7 @@ class BackendOptions:
     layout: CacheLayout | None = None
     rotary_sizes: tuple[int, ...] = ()  # for each layer group; empty means the head sizes
     num_heads: int | None = None  # of the first group's queries
+    has_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,6 +88,7 @@ class Worker:
             layout=self.layout,
             rotary_sizes=tuple(2 * len(group.rope.frequencies) for group in model.groups),
             num_heads=len(shard.heads(model.layers[model.groups[0].layers[0]].attention)[0]),
+            has_experts=any(layer.moe for layer in model.layers),
         )
         self._backend = backend = create_backend(config.backend, options)
         self._device = backend if isinstance(backend, DeviceBackend) else None

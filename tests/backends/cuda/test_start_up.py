@@ -69,7 +69,7 @@ def disable(monkeypatch, name):
 
 
 def test_the_kernels_that_every_step_needs_pass():
-    options = replace(BF16, layout=layout("bfloat16", 32))
+    options = replace(BF16, layout=layout("bfloat16", 32), has_experts=True)
     assert find_failure(options, open_device(), KernelChoices()) is None
 
 
@@ -78,7 +78,9 @@ def test_the_kernels_that_every_step_needs_pass():
     [
         slow(BF16),
         slow(replace(BF16, layout=layout("fp8", 128, block_size=128), rotary_sizes=(16,))),
-        slow(replace(OPTIONS, quantization="int8", layout=layout("int8", 32, 512))),
+        slow(
+            replace(OPTIONS, quantization="int8", layout=layout("int8", 32, 512), has_experts=True)
+        ),
         slow(replace(OPTIONS, dtype="float32", layout=layout("float32", 256))),
     ],
 )
@@ -104,7 +106,9 @@ SEVERAL = {
 def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name, kernel):
     disable(monkeypatch, kernel)
     failure = find_failure(
-        replace(BF16, layout=layout("bfloat16", 32)), open_device(), KernelChoices()
+        replace(BF16, layout=layout("bfloat16", 32), has_experts=True),
+        open_device(),
+        KernelChoices(),
     )
     assert failure.startswith(f"{name} differs")
 

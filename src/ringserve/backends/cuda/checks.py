@@ -148,11 +148,14 @@ def output_head(harness: Harness) -> list[Tensor]:
     return [harness.step(3, logits_requests=[LogitsRequest(0), LogitsRequest(2)])]
 
 
-def _load_fp8(harness: Harness, inputs: int, group: int) -> Any:
+def _fp8_matrix(harness: Harness, inputs: int, group: int) -> QuantizedMatrix:
     codes = encode_fp8(torch.from_numpy(harness.normal(80, inputs)), 1.0).numpy()
-    scales = np.abs(harness.normal(80, inputs // group), dtype=np.float32)
-    matrix = QuantizedMatrix(codes=codes, scales=scales, group=group, activations="dynamic")
-    return harness.backend.load_linear([matrix], harness.normal(80))
+    scales = np.abs(harness.normal(80, inputs // group) / 8, dtype=np.float32)
+    return QuantizedMatrix(codes=codes, scales=scales, group=group, activations="dynamic")
+
+
+def _load_fp8(harness: Harness, inputs: int, group: int) -> Any:
+    return harness.backend.load_linear([_fp8_matrix(harness, inputs, group)], harness.normal(80))
 
 
 def fp8_matmul(harness: Harness, group: int) -> list[Tensor]:
@@ -176,8 +179,8 @@ def experts(harness: Harness) -> list[Tensor]:
     backend, count = harness.backend, 4
 
     def read(_: int) -> HostExpert:
-        gate, up, down = (harness.normal(64, 64) / 8 for _ in range(3))
-        return HostExpert(gate=gate, up=up, down=down)
+        gate, up = (_fp8_matrix(harness, 64, 32) for _ in range(2))
+        return HostExpert(gate=gate, up=up, down=harness.normal(64, 80) / 8)
 
     router = Router(
         weight=backend.load_router(harness.normal(count, 64) / 8),

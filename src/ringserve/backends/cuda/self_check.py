@@ -53,6 +53,8 @@ def find_failure(options: BackendOptions, device: Device, choices: KernelChoices
     """The first of the kernels that every step needs to fail, and how."""
     options = replace(options, enforce_eager=True)
     for name, check in CHECKS.items():
+        if check.run is checks.experts and not options.has_experts:
+            continue
         # In int8 the plain matmul would need the kernel that is checked after it.
         own = replace(options, quantization=None) if name == "convert_rows" else options
         if symptom := run_check(check, own, device, choices):

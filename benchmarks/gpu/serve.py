@@ -1,0 +1,61 @@
+"""The real `ringserve serve`, with its hardening, streaming past a ring's wrap over a WebSocket."""
+
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.gpu.common import SINKS, Sizes, verdict
+from benchmarks.gpu.decode import TARGET_MS
+from benchmarks.gpu.models import model_folder
+from ringserve.client import connect
+from tests.support.server import serve
+
+
+def save_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Every id has a text, so that the server detokenises as it would for a real model."""
+    words = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"Ġw{number}" for number in range(vocab_size - len(words))]
+    tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text("{}")
+
+
+def main(sizes: Sizes, count: int = 1024) -> None:
+    """`count` tokens are more than a ring's slack, so each round crosses a wrap or follows one."""
+    settings = sizes.shapes["8B"]
+    flags = ["--backend", "cuda", "--load-format", "dummy", "--quantization", "fp8"]
+    flags += ["--dtype", sizes.dtype, "--gpu-memory-utilization", sizes.utilization]
+    flags += ["--max-num-seqs", sizes.max_sequences, "--max-num-batched-tokens", sizes.max_tokens]
+    with model_folder(settings) as folder:
+        save_tokenizer(folder, settings["vocab_size"])
+        with serve(*flags, "--max-model-len", 2 * sizes.window, model=folder) as server:
+            try:
+                stream_past_the_wrap(server.ws_url, sizes.window, count)
+            finally:
+                print(f"The server's log:\n{server.log()}")
+
+
+def stream_past_the_wrap(url: str, window: int, count: int) -> None:
+    with connect(url, window=window, attention_sinks=SINKS, format="raw") as stream:
+        began = time.perf_counter()
+        stream.append(token_ids=[i % 256 for i in range(SINKS + window)])
+        print(f"{SINKS + window:,} tokens appended in {time.perf_counter() - began:.2f} s")
+        for name, sampling in (("greedy", {"temperature": 0}), ("top-p 0.9", {"top_p": 0.9})):
+            with stream.start_generate(max_tokens=count, ignore_eos=True, **sampling) as tokens:
+                times = [time.perf_counter() * 1e3 for _ in tokens]
+            assert len(times) == count and stream.evicted > 0
+            gaps = [later - earlier for earlier, later in pairwise(times)]
+            mean, p99 = statistics.mean(gaps), sorted(gaps)[len(gaps) * 99 // 100]
+            print(
+                f"{name}: {mean:.2f} ms a token at the client (p99 {p99:.2f}), {stream.evicted:,} "
+                f"evicted; the H100 target of {TARGET_MS} ms: {verdict(mean <= TARGET_MS)}"
+            )
+
+
+if __name__ == "__main__":
+    main(Sizes())
