@@ -1,9 +1,9 @@
 """This checkout against another install of ringserve, in alternating rounds.
 
-    python -m benchmarks.host_time OTHER/.venv/bin/python tokens stream start
+    python -m benchmarks.host_time OTHER/.venv/bin/python tokens stream batch start
 
 `tokens` is the processor time for each streamed token with a model that costs almost nothing.
-`stream` and `start` use SmolLM2-135M-Instruct with int8 weights and cache.
+The others use SmolLM2-135M-Instruct with int8 weights and cache.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 import httpx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.overheads import INT8, SHORT_RUN, milliseconds, stream_of
+from benchmarks.overheads import CONTEXT, INT8, SHORT_RUN, milliseconds, stream_of
 from tests.support.checkpoints import CHAT_TEMPLATE, SMOL
 from tests.support.server import Server, launch
 
@@ -102,6 +102,24 @@ async def stream(pythons: Sequence[str], rounds: int) -> None:
     print(f"One stream: {ours:.2f} ms a token, against the other's {theirs:.2f}")
 
 
+async def batch(pythons: Sequence[str], rounds: int) -> None:
+    """32 requests at once, of 128 tokens in and 64 out."""
+    body = {"max_tokens": 64, "ignore_eos": True, "temperature": 0}
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serve(python, SMOL, *INT8)) for python in pythons]
+        times: list[list[float]] = [[] for _ in servers]
+        async with httpx.AsyncClient(timeout=None) as http:
+            for _ in range(rounds + 1):
+                for server, each in zip(servers, times, strict=True):
+                    url, began = f"{server.url}/v1/completions", time.perf_counter()
+                    bodies = [body | {"prompt": CONTEXT[n : n + 128]} for n in range(32)]
+                    for reply in await asyncio.gather(*(http.post(url, json=b) for b in bodies)):
+                        reply.raise_for_status()
+                    each.append(time.perf_counter() - began)
+    ours, theirs = (32 * 64 / statistics.median(each[1:]) for each in times)
+    print(f"32 at once: {ours:.0f} output tokens a second, against the other's {theirs:.0f}")
+
+
 async def start(pythons: Sequence[str], rounds: int) -> None:
     times: list[list[float]] = [[] for _ in pythons]
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -117,7 +135,7 @@ async def start(pythons: Sequence[str], rounds: int) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (tokens, stream, start)}
+    measures = {each.__name__: each for each in (tokens, stream, batch, start)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("other", metavar="PYTHON", help="the interpreter of the other install")
     parser.add_argument("measures", nargs="+", choices=measures)

@@ -16,6 +16,8 @@ from tests.support.streams import Socket, rest
 COUNTING = """
 import gc, sys
 if "serve" in sys.orig_argv:
+    from ringserve.privacy import process
+    process._YOUNG_OBJECTS = 50
     gc.set_threshold(50, 1)
     def note(phase, info):
         if phase == "stop" and info["generation"] == 2:

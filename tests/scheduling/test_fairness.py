@@ -159,6 +159,19 @@ def test_a_backlogged_feed_gets_a_quantum_beside_a_reply_and_the_whole_step_alon
         assert [each.end - each.start for each in node.step()] == [1, quantum + 2]
 
 
+@pytest.mark.parametrize("owner", ["flood", "other"])
+def test_a_flood_of_replies_takes_turns_so_that_a_streams_steps_stay_short(owner):
+    node = Node()
+    replies = [node.request(4, owner="flood") for _ in range(256)]
+    node.steps_until(lambda: all(node.generated[each] for each in replies))
+    voice, before = node.stream(owner), node.generated.copy()
+    node.append(voice, 0, generate=True)
+    quantum = node.scheduler.limits.prefill_quantum
+    assert [len(node.step()) for _ in range(10)] == [1 + quantum + 2] * 10
+    assert node.generated[voice] == 10
+    assert all(node.generated[each] > before[each] for each in replies)
+
+
 def test_one_keys_requests_alone_fill_every_step():
     node = Node()
     node.request(1)

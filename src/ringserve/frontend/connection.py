@@ -9,11 +9,11 @@ from ringserve.core.client import CoreClient
 from ringserve.core.messages import (
     Abort,
     Command,
-    Done,
     EngineStats,
     Failed,
     Output,
     Sampled,
+    Started,
     StepOutputs,
     Stopped,
 )
@@ -83,9 +83,10 @@ class CoreConnection:
             self.stats = message.stats
             self.silent_since = None if message.idle_after == self._num_sent else time.monotonic()
         for output in message.outputs:
-            is_final = isinstance(output, (Done, Failed)) or (
-                isinstance(output, Sampled) and output.finish_reason is not None
-            )
+            if isinstance(output, Sampled):
+                is_final = output.finish_reason is not None
+            else:
+                is_final = not isinstance(output, Started)
             handler, stream = handlers.pop(output.id) if is_final else handlers[output.id]
             try:
                 handler(output, message.time)

@@ -30,7 +30,7 @@ def call_on(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> No
 def size_of(delta: Delta) -> int:
     """An estimate from above of the bytes that a delta's objects take."""
     size = 600 + 2 * len(delta.text)
-    for token in (*delta.prompt_scores, *delta.tokens):
+    for token in [*delta.prompt_scores, *delta.tokens] if delta.prompt_scores else delta.tokens:
         size += 200 + 160 * len(token.top)
     return size
 

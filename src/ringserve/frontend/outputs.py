@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from ringserve.core.messages import Sampled
 from ringserve.request import FinishReason, SamplingParams
 from ringserve.step import ScoredToken
@@ -14,8 +16,7 @@ from ringserve.text.tokenizer import Tokenizer
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """What one choice gained in one step.
 
     Scores of the prompt come before any output, on choice 0 only, starting with the prompt's
@@ -91,8 +92,10 @@ class OutputProcessor:
             if output.finish_reason is not None:
                 events += parser.flush(cut=self._was_cut(output.finish_reason))
             self._called_tool |= any(isinstance(event, ToolCall) for event in events)
-        scores, counts = output.prompt_scores or (), (output.evicted_tokens, output.cached_tokens)
-        delta = Delta(self.request, self.index, scores, tokens, text, events, *counts)
+        scores, evicted = output.prompt_scores or (), output.evicted_tokens
+        delta = Delta(
+            self.request, self.index, scores, tokens, text, events, evicted, output.cached_tokens
+        )
         if output.finish_reason is not None:
             self._finish(delta, output, output.finish_reason, now)
         return delta

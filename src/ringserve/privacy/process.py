@@ -10,6 +10,7 @@ from pathlib import Path
 _PR_GET_DUMPABLE, _PR_SET_DUMPABLE = 3, 4
 # Current and future mappings, each page once it is touched: an unused pool still costs nothing.
 _MCL_CURRENT_FUTURE_ONFAULT = 1 | 2 | 4
+_YOUNG_OBJECTS = 50_000
 
 _libc = ctypes.CDLL(None)
 
@@ -30,6 +31,9 @@ def settle() -> None:
     sys.dont_write_bytecode = True
     gc.collect()
     gc.freeze()  # later collections look only at what requests made
+    # A busy step makes thousands of short-lived objects, which Python's default would collect
+    # many times over. Wipes collect garbage anyway.
+    gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
     gc.enable()
 
 

@@ -50,6 +50,8 @@ class Group:
 
     def cut_tokens(self, costs: list[int], share: int) -> None:
         """Serve the sequences in turn while the share lasts. A token less costs one unit less."""
+        if share >= sum(costs):
+            return
         kept = {}
         for sequence, count, cost in zip(self.sequences, self.tokens, costs, strict=True):
             paid = min(cost, share)
@@ -92,6 +94,28 @@ def _fit(
         cut(group, wanted[group], share)
 
 
+def _keep_step_short(groups: list[Group], quantum: int) -> None:
+    """Every token of a step delays all the others, so bulk work gives way to quick work."""
+    parties: dict[tuple[str, bool], list[Group]] = {}
+    for group in groups:
+        parties.setdefault((group.owner, group.in_stream), []).append(group)
+    if len(parties) == 1 and not groups[0].in_stream:
+        return  # one key's requests alone are a batch job, for which throughput counts most
+
+    def tokens(among: list[Group], *lanes: Lane) -> int:
+        return sum(sum(group.tokens) for group in among if group.lane in lanes)
+
+    quick = (tokens(party, Lane.DECODE, Lane.SHORT_PREFILL) for party in parties.values())
+    if least := min(filter(None, quick), default=0):
+        for (_, in_stream), party in parties.items():
+            if not in_stream:
+                _fit(party, quantum + TOKENS_PER_QUICK_TOKEN * least)
+    for lane in (Lane.SHORT_PREFILL, Lane.DECODE):
+        if count := tokens(groups, lane):
+            slower = [group for group in groups if group.lane > lane]
+            _fit(slower, quantum + TOKENS_PER_QUICK_TOKEN * count)
+
+
 class TokenBudget:
     def __init__(self, limits: Limits) -> None:
         self.prefill_tokens = limits.max_tokens  # in a step that also decodes; see `Pacer`
@@ -110,12 +134,8 @@ class TokenBudget:
         prefill = [group for group in groups if group.lane is not _DECODE]
         if prefill and decodes:
             _fit(prefill, self.prefill_tokens)
-        # One key's requests alone are a batch job, for which throughput counts most.
-        if prefill and any(each.in_stream or each.owner != groups[0].owner for each in groups):
-            for lane in (Lane.SHORT_PREFILL, Lane.DECODE):
-                if quick := sum(sum(group.tokens) for group in groups if group.lane is lane):
-                    slower = [group for group in groups if group.lane > lane]
-                    _fit(slower, limits.prefill_quantum + TOKENS_PER_QUICK_TOKEN * quick)
+        if len(groups) > 1:
+            _keep_step_short(groups, limits.prefill_quantum)
         _fit(groups, limits.max_tokens)
         max_num_seqs = min(limits.max_num_seqs, ceil(num_active / limits.stages))
         _fit(groups, max_num_seqs, lambda group: [1] * len(group.tokens), Group.cut_sequences)

@@ -35,7 +35,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._never_skipped = never_skipped
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""  # the first bytes of a character
         self._strip_space = tokenizer.strips_leading_space and len(context) < CONTEXT_TOKENS
         for index in range(max(0, len(context) - CONTEXT_TOKENS), len(context)):
             self.push(context[index])
@@ -43,7 +43,7 @@ class Detokenizer:
     @property
     def holding(self) -> bool:
         """Whether `flush` would return text."""
-        return bool(self._decoder.getstate()[0])
+        return bool(self._unfinished)
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
@@ -53,8 +53,12 @@ class Detokenizer:
         if self._strip_space and data:
             self._strip_space = False
             data = data.removeprefix(b" ")
-        return self._decoder.decode(data)
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._unfinished = data[used:]
+        return text
 
     def flush(self) -> str:
         """A replacement character if the text ends inside a character."""
-        return self._decoder.decode(b"", final=True)
+        data, self._unfinished = self._unfinished, b""
+        return data.decode(errors="replace")

@@ -85,11 +85,13 @@ class _ChatWriter(Writer):
         if delta.finish_reason:
             extra |= {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         if change or extra:
-            yield _piece(delta.index, change) | extra
+            piece = _piece(delta.index, change)
+            yield piece | extra if extra else piece
 
-    def chunk(self, piece: Piece) -> dict[str, Any]:
-        about_prompt, self._about_prompt = self._about_prompt, {}
-        return {"choices": [piece]} | about_prompt
+    def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
+        chunk = {**envelope, "choices": [piece], **self._about_prompt}
+        self._about_prompt.clear()
+        return chunk
 
     def whole(self, choices: list[Piece]) -> dict[str, Any]:
         for choice in choices:

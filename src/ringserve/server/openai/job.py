@@ -50,9 +50,9 @@ class Writer(ABC):
     @abstractmethod
     def pieces(self, delta: Delta) -> Iterator[Piece]: ...
 
-    def chunk(self, piece: Piece) -> dict[str, Any]:
-        """The fields of the chunk that carries a piece."""
-        return {"choices": [piece]}
+    def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
+        """The chunk that carries a piece."""
+        return {**envelope, "choices": [piece]}
 
     def whole(self, choices: list[Piece]) -> dict[str, Any]:
         """The fields of a whole reply, from each choice's joined pieces."""
@@ -114,7 +114,7 @@ class Job:
         options, chunks = self._options, []
         async for piece in self._pieces():
             if piece is not None:
-                chunks.append(self._envelope | self._writers[0].chunk(piece))
+                chunks.append(self._writers[0].chunk(self._envelope, piece))
                 if options.include_usage:
                     chunks[-1]["usage"] = self.usage() if options.continuous_usage_stats else None
             elif chunks:

@@ -1,9 +1,10 @@
 """One completion request, from its body to the last byte of its reply."""
 
 import asyncio
+import codecs
 import json
-import re
 from collections.abc import Callable
+from json.encoder import encode_basestring_ascii
 from typing import Any, Generic
 
 from fastapi import Request, Response
@@ -24,7 +25,14 @@ _EVENT_HEADERS = [
 _BYTES_PER_ENTRY = 64  # roughly, in a reply's JSON
 # ASCII only: some clients split events at U+2028 and other line breaks beyond ASCII.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
+
+
+def _escape(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return encode_basestring_ascii(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error("json_escape", _escape)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -120,9 +128,9 @@ async def _until_disconnect(receive: Receive) -> None:
 
 
 async def _send_events(send: Send, events: list[dict[str, Any]]) -> None:
-    body = b"".join([b"data: %b\n\n" % _fast_json(event) for event in events])
+    body = b"data: %b\n\n" % b"\n\ndata: ".join(map(_fast_json, events))
     if not body.isascii():
-        body = _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), body)
+        body = body.decode().encode("ascii", "json_escape")
     await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
