@@ -5,7 +5,6 @@ import re
 import pytest
 
 from ringserve.errors import RequestError
-from ringserve.request import SamplingParams
 from ringserve.request import StructuredOutputsParams as Form
 from ringserve.text.grammar import TRIAL_FROM, GrammarCompiler
 from ringserve.text.lark import MAX_CHOICES
@@ -182,15 +181,13 @@ def test_thousands_of_choices_are_enforced(load, count):
         assert text.strip('"') in texts
 
 
-def test_where_no_call_is_allowed_none_can_start(load):
-    plan = plan_reply(load("qwen3"), tools=[CLOCK], tool_choice="none")
-    assert plan.apply(SamplingParams()).logit_bias == {
-        load("qwen3").marker_ids["<tool_call>"]: -100
-    }
-    for family, call in (("smol", "<tool_call>"), ("llama3", '\n{"name"')):  # spelled in letters
-        form = plan_reply(load(family), tools=[CLOCK], tool_choice="none").structured_outputs
-        assert takes(load(family), form, "It is 1 < 2 {o'clock}.\n")
-        assert not takes(load(family), form, call)
+@pytest.mark.parametrize("family", ["qwen3", "smol", "llama3"])
+def test_where_no_call_is_allowed_the_reply_cannot_start_with_one(load, family):
+    tokenizer = load(family)
+    form = plan_reply(tokenizer, tools=[CLOCK], tool_choice="none").structured_outputs
+    assert takes(tokenizer, form, "It is 1 < 2 {o'clock}.\n")
+    assert takes(tokenizer, form, "<think>hm</think>\n\nNoon") == (family == "qwen3")
+    assert not any(takes(tokenizer, form, call) for call in ("<tool_call>", '\n{"name"'))
 
 
 def test_thousands_of_rules_may_be_live_at_once(load):

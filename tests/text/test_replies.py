@@ -119,7 +119,14 @@ def test_a_parser_holds_a_bounded_amount(load, parser, start):
 def test_calls_can_be_limited_to_one_or_none(parse):
     assert parse([TAGGED * 2], parallel_tool_calls=False) == [CALLED]
     unknown = TAGGED.replace("weather", "unknown")
-    for call in (TAGGED, unknown, TAGGED.replace('"Pune"', "?"), TAGGED[:40]):
+    for call in (
+        TAGGED,
+        unknown,
+        PUNE,
+        f"<tool_response>{PUNE}",
+        TAGGED.replace('"Pune"', "?"),
+        TAGGED[:40],
+    ):
         assert parse(f"Wait.\n{call}", tool_choice="none") == [("Content", "Wait.")]
 
 

@@ -135,6 +135,8 @@ def _harmony(header: str, filler: str) -> CallFormat:
 
 HERMES = CallFormat(("<tool_call>\n", Slot.JSON_CALL, "\n</tool_call>"))
 BARE_JSON = CallFormat((Slot.JSON_CALL,), separator="; ", arguments_key="parameters")
+# What models write in their own format's place, when they want to call and may not.
+STRAY_CALLS = (BARE_JSON, CallFormat(("<tool_response>", Slot.JSON_CALL, "</tool_response>")))
 PHI4_MINI = _json_list("<|tool_call|>", "<|/tool_call|>")
 _PYTHONIC = CallFormat(
     (Slot.NAME, "(", Pairs("", "=", separator=", ", quote='"'), ")"), "[", ", ", "]"

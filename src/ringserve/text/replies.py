@@ -12,6 +12,7 @@ from ringserve.text.formats import (
     BARE_JSON,
     CALL_FORMATS,
     REASONING_FORMATS,
+    STRAY_CALLS,
     CallFormat,
     ReasoningFormat,
     pieces,
@@ -44,14 +45,12 @@ REASONING_PARSERS = ("auto", *sorted(REASONING_FORMATS))
 MAX_FORCED_CALLS = 16  # in one reply under a grammar
 MAX_WARNINGS = 32  # for one reply
 _PROMPT_END = 32  # tokens, which hold the tag that opens or closes the reasoning
-_BANNED = -100.0  # the lowest logit bias
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None  # to sample under
     keep_special_tokens: bool  # the parser needs tags that are special tokens
-    banned_token_ids: tuple[int, ...]  # which would start a call where none is allowed
     tool_mode: ToolMode
     syntax: ReplySyntax
     reasoning_syntax: ReplySyntax  # the model's reasoning, even if the client gets it as content
@@ -69,12 +68,10 @@ class ReplyPlan:
 
     def apply(self, params: SamplingParams) -> SamplingParams:
         """The parameters to generate with."""
-        banned = dict.fromkeys(self.banned_token_ids, _BANNED)
         return replace(
             params,
             structured_outputs=self.structured_outputs,
             skip_special_tokens=params.skip_special_tokens and not self.keep_special_tokens,
-            logit_bias=banned | (params.logit_bias or {}) if banned else params.logit_bias,
         )
 
     def parser(self) -> ReplyParser:
@@ -125,29 +122,23 @@ def plan_reply(
 
     grammar = ReplyGrammar(tokenizer.marker_ids)
     warnings = [] if forced else lark.unenforced(form)
-    bars_calls = mode == "none" and syntax.calls and form is None
-    banned = _trigger_ids(tokenizer, syntax) if bars_calls else ()
-    block = syntax.opened or next(iter(syntax.reasoning), None)
-    answer = calls = None
-    if bars_calls and not banned:
-        answer = grammar.prose({c.trigger[0] for c in syntax.calls if not c.trigger.isalpha()})
-        block = unparsed.opened or next(iter(unparsed.reasoning), None)
-    elif form is not None and not forced and (block or mode == "auto"):
+    answer, calls, thinking = None, None, syntax
+    if mode == "none" and syntax.calls and form is None:
+        answer, thinking = grammar.prose(syntax.calls), unparsed
+    elif form is not None and not forced and (syntax.reasoning or mode == "auto"):
         answer = grammar.rule(lark.expansion(form))
     if forced or (answer and mode == "auto"):
         calls = grammar.calls(syntax.calls[0], syntax.tools, _most_forced_calls(tokenizer, syntax))
     if answer or calls:
-        answer = answer and f"{grammar.text(block.before_answer if block else '')} {answer}"
-        start = f"({' | '.join(filter(None, (answer, calls)))})"
-        if block is not None and not _is_closed(block, prompt_end):
-            start = f"{grammar.reasoning(block, _is_open(block, prompt_end))} {start}"
-        form = StructuredOutputsParams(grammar=grammar.source(start))
+        block = thinking.opened or next(iter(thinking.reasoning), None)
+        block = None if block is None or _is_closed(block, prompt_end) else block
+        source = grammar.source(block, thinking.opened is not None, answer, calls)
+        form = StructuredOutputsParams(grammar=source)
 
     tags = tags_of(syntax.calls, syntax.reasoning)
     return ReplyPlan(
         structured_outputs=form,
         keep_special_tokens=any(_is_special(tokenizer, tag) for tag in tags),
-        banned_token_ids=banned,
         tool_mode=mode,
         syntax=syntax,
         reasoning_syntax=unparsed,
@@ -189,7 +180,9 @@ def _call_formats(
     # Where the server describes the tools itself, the prompt asks for the template's format.
     if not named or (own and own[0] in named) or (template and not template.traits.shows_tools):
         named = tuple(dict.fromkeys((*own, *named)))
-    if named or mode == "none":
+    if mode == "none":
+        return tuple(dict.fromkeys((*named, *STRAY_CALLS)))
+    if named:
         return named
     if mode != "auto":
         return (BARE_JSON,)  # the nearest thing to an unknown format
@@ -206,10 +199,10 @@ def _reasoning_formats(
     """Reasoning between special tokens is always read, or nothing would tell it from the answer."""
     own = tokenizer.chat_template.traits.reasoning_format if tokenizer.chat_template else None
     named = REASONING_FORMATS.get(chosen or "", ())
-    if own is None or (named and own not in named):
-        return named
-    is_wanted = chosen or (is_chat and _is_special(tokenizer, pieces(own.closing)[0]))
-    return tuple(dict.fromkeys((own, *named))) if is_wanted else ()
+    is_hidden = own is not None and is_chat and _is_special(tokenizer, pieces(own.closing)[0])
+    if own is not None and (is_hidden or chosen == "auto" or own in named):
+        return tuple(dict.fromkeys((own, *named)))
+    return named
 
 
 def _after_prompt(blocks: Sequence[ReasoningFormat], prompt_end: str) -> ReplySyntax:
@@ -230,14 +223,6 @@ def _is_closed(block: ReasoningFormat, prompt_end: str) -> bool:
 
 def _is_special(tokenizer: Tokenizer, tag: str) -> bool:
     return tokenizer.marker_ids.get(tag) in tokenizer.special_ids
-
-
-def _trigger_ids(tokenizer: Tokenizer, syntax: ReplySyntax) -> tuple[int, ...]:
-    """The tokens that start calls, if the expected format has one that starts nothing else."""
-    shared = tags_of((), syntax.reasoning)
-    ids = [tokenizer.marker_ids.get(c.trigger) for c in syntax.calls if c.trigger not in shared]
-    has_own = ids and ids[0] is not None and syntax.calls[0].trigger not in shared
-    return tuple(each for each in ids if each is not None) if has_own else ()
 
 
 def _most_forced_calls(tokenizer: Tokenizer, syntax: ReplySyntax) -> int:

@@ -26,7 +26,7 @@ _ROOT_KEYWORDS = {"$schema", "$id", "$defs", "definitions"}
 
 
 class ReplyGrammar:
-    """Each method adds the rules that it needs, and returns the right-hand side that uses them."""
+    """A method adds the rules that it needs, and returns the right-hand side that uses them."""
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.unenforced: list[str] = []
@@ -36,8 +36,15 @@ class ReplyGrammar:
         self._free_texts: dict[str, str] = {}
         self._owner = ""  # of the rules that are being written
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+    def source(
+        self, block: ReasoningFormat | None, opened: bool, answer: str | None, calls: str | None
+    ) -> str:
+        """The whole grammar: the reasoning, which the prompt may have opened, and then either."""
+        if block is not None and answer is not None:
+            answer = f"{self.text(block.before_answer)} {answer}"
+        reasoning = "" if block is None else self._reasoning(block, opened)
+        start = f"start: {reasoning} ({' | '.join(filter(None, (answer, calls)))})"
+        return "\n".join([start, *self._lines])
 
     def text(self, literal: str) -> str:
         """A format's text, with the model's own token for each tag that has one."""
@@ -60,16 +67,17 @@ class ReplyGrammar:
         self._lines.append(f"{name}{attributes}: {expansion}")
         return name
 
-    def reasoning(self, block: ReasoningFormat, opened: bool) -> str:
+    def _reasoning(self, block: ReasoningFormat, opened: bool) -> str:
         after = self.text(block.after) or r"/\n{1,2}/?"
         rest = f"{self._text_through(block.closing)} {after}"
         lead = "" if block.after else r'"\n"?'  # GLM starts its reply with a newline
         return rest if opened else f"({lead} {self.text(block.opening)} {rest})?"
 
     @staticmethod
-    def prose(barred_initials: Iterable[str]) -> str:
-        """Free text that starts with none of these characters."""
-        barred = "".join(f"\\x{ord(each):02x}" for each in sorted(barred_initials))
+    def prose(forms: Iterable[CallFormat]) -> str:
+        """Free text that does not start as a call does. It holds no marker's token."""
+        initials = {form.trigger[0] for form in forms if not form.trigger.isalpha()}
+        barred = "".join(f"\\x{ord(each):02x}" for each in sorted(initials))
         return rf"/\s{{0,8}}[^\s{barred}](?s:.*)/?"
 
     def calls(self, form: CallFormat, tools: Mapping[str, Schema], most: int) -> str:
