@@ -92,7 +92,7 @@ class Driver:
 
     def generate(self, params, **fields):
         """The replies without their ids, so that two streams' can be compared."""
-        replies = self.until(self.send("generate", params=params, **fields), queue=queue)
+        replies = self.until(self.send("generate", params=params, **fields))
         return [{key: value for key, value in r.items() if key != "id"} for r in replies]
 
     def __enter__(self):
