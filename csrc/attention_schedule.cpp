@@ -45,7 +45,7 @@ void AttentionSchedule::build(const Attention& layer, const GroupBatch& group, f
       const int num_rows = std::min(kQueryRows, rows - row), first_span = int(spans_.size());
       add_spans(group, chunk, row / sharing, (row + num_rows - 1) / sharing);
       QueryBlock block{&chunk, probe, row, num_rows, first_span, int(spans_.size()), -1};
-      // A short chunk has too few rows to share out, so its keys are shared out instead.
+      // A decode has too few query rows to keep the threads busy, so it is split by keys instead.
       const int64_t num_spans = block.end_span - first_span;
       const int64_t partials = num_spans * num_rows * kv_heads;
       if (rows <= kQueryRows && num_spans > 1 && num_partials_ + partials <= kMaxPartials) {
@@ -87,7 +87,7 @@ void AttentionSchedule::locate_blocks(const CacheView& cache, const GroupBatch& 
     origins_.push_back(int64_t(block_offsets_.size()) - aligned);
     if (segment.end <= segment.start) continue;
     // Table entries outside the segment must not be read. Their keys are masked, so the nearest
-    // block inside stands in for them.
+    // block inside is read in their place.
     int64_t entry = first % segment.num_blocks;
     for (int64_t b = aligned; b < round_up(last + 1, span_blocks); ++b) {
       block_offsets_.push_back(cache.block_offset(group.blocks[segment.first_block + entry]));
@@ -116,7 +116,7 @@ void AttentionSchedule::add_spans(const GroupBatch& group, const Chunk& chunk, i
   }
 }
 
-// Neighbouring tasks go to one thread, so they are ordered to read the same or the following keys.
+// A thread takes consecutive tasks, so each task reads the same keys as the last or the next ones.
 void AttentionSchedule::add_tasks(int first_block, int num_kv_heads) {
   for (int head = 0; head < num_kv_heads; ++head) {
     for (int b = first_block; b < int(blocks_.size()); ++b) {

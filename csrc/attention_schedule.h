@@ -13,7 +13,8 @@ constexpr int kTileKeys = 64;  // in a scaled format, their probabilities share 
 constexpr int kQueryRows = 48;
 constexpr size_t kAttentionScratchBytes = 240 << 10;
 
-// A partial result is this header, then from kPartialHeader on the weighted sum of values.
+// The softmax over one span of keys, before it is merged with the others (as in flash decoding).
+// This header comes first, and the weighted sum of values starts at float kPartialHeader.
 struct PartialHeader {
   float peak;   // the largest score in base 2, rounded up to a whole number
   float total;  // the sum of 2^(score - peak); 0 if no key was seen
@@ -24,24 +25,25 @@ RINGSERVE_SHARED constexpr int partial_stride(int head_size) {
   return kPartialHeader + round_up(head_size, kRowAlignment);
 }
 
-// The keys of a segment whose indices lie in one aligned run of kSpanKeys.
+// A segment's keys are cut into spans at every index that is a multiple of kSpanKeys.
 struct Span {
   const Segment* segment;
   int64_t first_index;
   int64_t probe_offset;    // of the segment's first key among those of its chunk
   int64_t first_block;     // among the layer's block_offsets
-  int first_key, end_key;  // the whole tiles of which its query block sees anything
+  int first_key, end_key;  // the tiles in which its query block sees at least one key
 };
 
-// A probing chunk's last token: its scores in one layer, and the mass that the layers add up.
+// Reports how much attention a chunk's last token gives to each key. `scores` holds the current
+// layer's, and `mass` sums the probabilities over heads and layers.
 struct Probe {
   float* scores;  // [heads][stride], -inf where unseen
   float* mass;    // [num_keys]
   int64_t num_keys, stride;
 };
 
-// Up to kQueryRows rows of a chunk for each KV head. Row r is the head's (r % n)-th query head of
-// token r / n, where n query heads share it.
+// Up to kQueryRows query rows of one chunk, for each KV head. When n query heads share a KV head,
+// row r is query head r % n of token r / n.
 struct QueryBlock {
   const Chunk* chunk;
   const Probe* probe;  // or null
@@ -82,7 +84,7 @@ struct Attention {
   float* partials;
 };
 
-// Made once in a step for a group, and shared by its layers.
+// The tasks of one layer group. They are built once in a step, and all its layers reuse them.
 class AttentionSchedule {
  public:
   // Forgets the last step.

@@ -104,10 +104,10 @@ Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups,
 class Pending {
  public:
   Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups,
-          nb::tuple logits_requests, nb::tuple results, nb::handle carried)
+          nb::tuple logits_requests, nb::tuple results, nb::handle previous_ids)
       : executor_(executor) {
     launch_.step = borrow_step(borrowed_, token_ids, groups, logits_requests, results);
-    launch_.step.carried = borrowed_.view<const int32_t>(carried);
+    launch_.step.previous_ids = borrowed_.view<const int32_t>(previous_ids);
     executor_.access_queue()->launch(launch_);
   }
 

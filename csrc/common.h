@@ -5,13 +5,14 @@
 #include <cstdint>
 #include <stdexcept>
 
-// For inline functions that kernels call: see kernels/kernel_set.cpp.
+// Marks an inline function that both the kernels and their callers use. It must always be inlined,
+// for the reason given in kernels/kernel_set.cpp.
 #define RINGSERVE_SHARED [[gnu::always_inline]] inline
 
 namespace ringserve {
 
 constexpr int kCacheLine = 64;
-constexpr int kFetchDistance = 8192;  // how far ahead of its reader a stream is fetched
+constexpr int kFetchDistance = 8192;  // bytes that are prefetched ahead of a reader
 constexpr int kGroupSize = 32;        // inputs that share a scale in int8
 constexpr int kScaleAlignment = 16;   // in FP8, the inputs that share one are a multiple of this
 constexpr int kRowAlignment = 64;     // rows of floats are padded to a multiple of this many
@@ -27,19 +28,22 @@ RINGSERVE_SHARED constexpr int divide_up(int value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// In floats.
+// The number of floats from one row of activations to the next.
 RINGSERVE_SHARED constexpr size_t row_stride(int64_t width) {
   return round_up(width, kRowAlignment);
 }
 
-// Into the first-level cache: on Zen 5, a stream that is fetched only to the second is 10% slower.
-RINGSERVE_SHARED void prefetch(const void* address) { __builtin_prefetch(address); }
+// Into the L1 cache by default. For weights, prefetching only into L2 was 10% slower on Zen 5.
+template <int CacheLevel = 1>
+RINGSERVE_SHARED void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, CacheLevel == 1 ? 3 : 2);
+}
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// `count` runs of memory, end to end, that are read side by side.
+// `count` equal runs of memory that lie one after another, and that a kernel reads in lockstep.
 struct Streams {
   std::byte* data;
   size_t bytes;  // of each

@@ -242,7 +242,7 @@ void Executor::for_each_row(int rows, int rows_per_task, const Body& body) {
 }
 
 // Calls compute(row, target) for each row of the result, and packs the row while it is in cache.
-// A task is one tile, whose packed rows share cache lines.
+// A tile's packed rows are interleaved, so one task takes a whole tile to avoid false sharing.
 template <class Compute>
 void Executor::produce_rows(const Operation& op, int rows, const Compute& compute) {
   const Rows output = floats(op.output, rows, op.output_width);

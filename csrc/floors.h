@@ -1,4 +1,4 @@
-// What this machine allows: the bounds that decoding and prefill are measured against.
+// This machine's memory bandwidth and peak arithmetic: the roofline for decode and prefill.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,8 @@
 
 namespace ringserve {
 
-// Bytes per second when `threads` read a buffer of `bytes` again and again, the best way found.
+// Bytes per second when `threads` read a buffer of `bytes` repeatedly, with the fastest of
+// several access patterns.
 double read_bandwidth(std::string_view kernel_set, size_t bytes, int threads);
 
 // Multiplications plus additions per second, with every operand in a register.

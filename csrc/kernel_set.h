@@ -25,7 +25,7 @@ struct Matrix {
   int scale_group;
 };
 
-// One row of a matrix, on its way in.
+// One row of a checkpoint's matrix, while it is being loaded.
 struct WeightRow {
   int output;
   bool up;
@@ -45,7 +45,7 @@ struct Matmul {
   const Matrix& matrix;
   Gating gating;
   void* input;  // packed rows
-  // Either may be null: the result as floats, and packed for the next product.
+  // Either may be null: the result as floats, and packed for the next matmul.
   Rows output;
   void* packed;
 };
@@ -90,7 +90,8 @@ struct FormatKernels {
   int element_bytes, pack;
   bool scaled;
   int tile_rows;
-  // The FP8 format that takes the same packed rows, or in int8 the one for its cache.
+  // The name of the FP8 variant that goes with this format: it reads the same packed rows. For int8
+  // it serves only an FP8 cache.
   const char* fp8;
 
   // Reads a checkpoint's plain elements. Null in an 8-bit format.

@@ -50,7 +50,7 @@ class Scratch {
   size_t used_ = 0;
 };
 
-// Lays weights end to end, so that matrices smaller than a huge page still lie in one.
+// Allocates weights back to back, so that small matrices get the benefit of huge pages too.
 class Arena {
  public:
   void* allocate(size_t bytes);

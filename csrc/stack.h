@@ -5,7 +5,8 @@
 
 namespace ringserve {
 
-// Zeroes up to `bytes` of the calling thread's stack below the caller's frame. Only with glibc.
+// Zeroes up to `bytes` of the calling thread's stack below the caller's frame. Without glibc it
+// does nothing.
 void wipe_stack(size_t bytes);
 
 }  // namespace ringserve

@@ -87,14 +87,14 @@ void validate_logits_requests(const Step& step, const StepLimits& limits) {
           "arrays that go together differ in length");
   require(
       all_below(step.bias_ids, limits.vocab_size) && all_below(step.seen_ids, limits.vocab_size),
-      "a draw names a token outside the vocabulary");
+      "sampling metadata names a token outside the vocabulary");
   int64_t next_result = 0;
   for (const LogitsRequest& request : step.logits_requests) {
     require(is_slice(request.row, 1, step.token_ids.size()),
             "a logits request's row is not in the step");
     if (limits.vocab_size == 0) continue;  // another rank samples
     require(request.samples || is_slice(request.target, 1, limits.vocab_size),
-            "a logits request needs a draw, or a target in the vocabulary");
+            "a logits request needs sampling metadata, or a target in the vocabulary");
     require(request.num_top <= limits.vocab_size,
             "a logits request asks for too many log-probabilities");
     const int64_t results = 1 + std::max<int64_t>(request.num_top, 0);
@@ -106,7 +106,7 @@ void validate_logits_requests(const Step& step, const StepLimits& limits) {
                      step.allowed.size()) &&
                 is_slice(request.first_bias, request.num_biases, step.bias_ids.size()) &&
                 is_slice(request.first_seen, request.num_seen, step.seen_ids.size()),
-            "a draw's arrays lie outside the step's");
+            "the arrays of sampling metadata lie outside the step's");
   }
 }
 
@@ -123,7 +123,7 @@ int64_t count_keys(const GroupBatch& group, const Chunk& chunk) {
 void validate(const Step& step, const StepLimits& limits) {
   require(step.token_ids.size() <= size_t(limits.max_tokens), "a step has too many tokens");
   for (int row = 0; limits.embedding_rows > 0 && row < int(step.token_ids.size()); ++row) {
-    require(~step.token_ids[row] < int64_t(step.carried.size()) &&
+    require(~step.token_ids[row] < int64_t(step.previous_ids.size()) &&
                 step.token(row) < limits.embedding_rows,
             "a token id lies outside the vocabulary");
   }

@@ -40,11 +40,12 @@ struct LogitsRequest {
 };
 
 struct Step {
-  std::span<const int32_t> token_ids;  // ~i stands for carried[i]
-  std::span<const int32_t> carried;    // the result_ids of the step before
+  // With async scheduling, the id ~i is a placeholder for previous_ids[i].
+  std::span<const int32_t> token_ids;
+  std::span<const int32_t> previous_ids;  // the result_ids of the step before
   std::vector<GroupBatch> groups;
   std::span<const LogitsRequest> logits_requests;
-  // The draws' arrays, one draw after another.
+  // The arrays of all requests' sampling metadata, concatenated.
   std::span<const uint32_t> allowed;
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
@@ -53,16 +54,16 @@ struct Step {
   std::span<int32_t> result_ids;
   std::span<float> result_logprobs;
   std::span<int32_t> ranks;
-  std::span<float> attention;  // the probes' masses, one after another; zero on entry
+  std::span<float> attention;  // each probe's attention per key, concatenated; zero on entry
 
-  // A draw that failed gave -1. Its sequence ends, so any token may stand in for it.
+  // Sampling that failed gave -1. That sequence is about to end, so token 0 can take its place.
   int32_t token(int row) const {
     const int32_t id = token_ids[row];
-    return id >= 0 ? id : carried[~id] < 0 ? 0 : carried[~id];
+    return id >= 0 ? id : previous_ids[~id] < 0 ? 0 : previous_ids[~id];
   }
 };
 
-// What a step must fit.
+// The bounds that `validate` checks a step against.
 struct StepLimits {
   int max_tokens, max_logits_requests;
   int embedding_rows, vocab_size;  // 0 in a plan that does not embed, or does not sample
@@ -80,7 +81,8 @@ struct PositionRange {
   int64_t first, end;
 };
 
-// The keys of a segment that a chunk's token sees. Neither bound falls as the token rises.
+// The positions of a segment that a chunk's token sees. Both bounds grow with the token or stay
+// the same, so the first and the last token of a run bound all those between.
 RINGSERVE_SHARED PositionRange visible_positions(const Chunk& chunk, const Segment& segment,
                                                  int token, int64_t window) {
   const int64_t position = chunk.position + token;

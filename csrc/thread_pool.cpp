@@ -18,9 +18,9 @@ constexpr int kMaxThreads = 1024;
 // Longer than the gaps within a step, and about what it costs to sleep and be woken.
 constexpr std::chrono::microseconds kSpinTime{100};
 // A little less than the shortest time slice of Linux on two CPUs.
-constexpr std::chrono::microseconds kTurnTime{1000};
-constexpr size_t kWorkerStackBytes = 32 << 10;  // several times the deepest kernel's frames
-constexpr size_t kMostFetched = 256 << 10;      // it must stay in the second-level cache
+constexpr std::chrono::microseconds kYieldInterval{1000};
+constexpr size_t kWorkerStackBytes = 32 << 10;   // several times the deepest kernel's frames
+constexpr size_t kMaxPrefetchBytes = 256 << 10;  // what is prefetched must fit in the L2 cache
 
 void relax() {
 #if defined(__x86_64__)
@@ -64,13 +64,15 @@ void ThreadPool::Signal::wait(Ready ready) {
 
 void ThreadPool::Signal::notify() {
   if (sleepers_ == 0) return;
-  // A sleeper that has counted itself holds the lock until it is waiting.
+  // A thread holds the lock from counting itself as a sleeper until it waits, so taking the lock
+  // here ensures that it cannot miss the notification.
   mutex_.lock();
   mutex_.unlock();
   condition_.notify_all();
 }
 
-// A quarter of what is left: claims stall the memory stream, and only the last need to be small.
+// Takes a quarter of the remaining tasks. Each claim is an atomic operation that stalls the
+// thread's reads, and only the last claims need to be small for the load to balance.
 ThreadPool::Tasks ThreadPool::Queue::claim(bool from_front) {
   uint64_t seen = range.load(std::memory_order_relaxed);
   while (true) {
@@ -131,14 +133,14 @@ void ThreadPool::stop() {
 }
 
 template <class Ready>
-void ThreadPool::fetch_until(int thread, Ready ready) const {
+void ThreadPool::prefetch_until(int thread, Ready ready) const {
   constexpr int kBurst = 8 * kCacheLine;
   const int streams = fetch_streams_.load(std::memory_order_relaxed);
   const size_t bytes = fetch_bytes_.load(std::memory_order_relaxed), share = bytes / size();
   const uintptr_t start = fetch_address_.load(std::memory_order_relaxed) + thread * share;
-  // A reader counts on the first bytes being on their way.
+  // Kernels prefetch only ahead of themselves, so the first bytes are always requested here.
   const size_t certain = streams == 1 ? kFetchDistance : kBurst;
-  for (size_t done = 0; done < share && done * streams < kMostFetched; done += kBurst) {
+  for (size_t done = 0; done < share && done * streams < kMaxPrefetchBytes; done += kBurst) {
     if (done >= certain && ready()) return;
     for (int stream = 0; stream < streams; ++stream) {
       for (int i = 0; i < kBurst; i += kCacheLine) {
@@ -172,7 +174,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
   started_.notify();
   drain(leader_);
   const auto finished = [this] { return unfinished_ == 0; };
-  fetch_until(leader_, finished);
+  prefetch_until(leader_, finished);
   finished_.wait(finished);
 }
 
@@ -181,7 +183,7 @@ void ThreadPool::drain(int thread) {
   queues_[thread].cpu.store(current_cpu(), std::memory_order_relaxed);
   for (int i = 0; i < size(); ++i) {
     Queue& queue = queues_[(thread + i) % size()];
-    // The run of a thread that has not turned up is read in order too.
+    // If a range's own thread has not started on it, take it from the front to read sequentially.
     const bool from_front = i == 0 || queue.is_untouched();
     for (Tasks tasks; tasks = queue.claim(from_front), tasks.first < tasks.end;) {
       for (int task = tasks.first; task < tasks.end; ++done, previous = task++) {
@@ -200,19 +202,20 @@ void ThreadPool::follow(int thread, Leave leave) {
     const uint64_t seen = loops_;
     const auto ready = [&] { return loops_ != seen || leave(); };
     drain(thread);
-    if (const auto now = std::chrono::steady_clock::now(); now - rested > kTurnTime) {
-      give_way(thread);
+    if (const auto now = std::chrono::steady_clock::now(); now - rested > kYieldInterval) {
+      yield_or_migrate(thread);
       rested = std::chrono::steady_clock::now();
     }
-    fetch_until(thread, ready);
+    prefetch_until(thread, ready);
     started_.wait(ready);
   }
 }
 
-// A follower that is preempted in a task stops everyone for a whole time slice, so it offers its
-// CPU between loops. One that shares a CPU with another of the pool moves: with three threads on
-// two CPUs the kernel sees nothing to balance, whichever two of them share.
-void ThreadPool::give_way(int thread) {
+// A thread that is preempted inside a task stalls the loop for a whole time slice, so followers
+// yield between loops instead. If two of the pool's threads are on one CPU, this one migrates.
+// Linux would not move it: with three busy threads on two CPUs, every placement looks equally
+// balanced.
+void ThreadPool::yield_or_migrate(int thread) {
   const int own = current_cpu();
   const auto shares = [&](const Queue& other) {
     return &other != &queues_[thread] && other.cpu == own;

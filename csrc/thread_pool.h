@@ -1,4 +1,4 @@
-// Persistent workers for loops that last microseconds.
+// Persistent worker threads, for parallel loops that may last only microseconds.
 #pragma once
 
 #include <atomic>
@@ -13,12 +13,13 @@
 
 namespace ringserve {
 
-// Each thread starts on its own run of tasks, so that it reads one stream of memory, and then takes
-// from the far end of the others'. A loop ends when its tasks are done, not when every thread has
-// reported, so a worker that has lost its core between loops holds nobody up.
+// A work-stealing pool. Each thread starts on its own range of tasks, so that it reads memory
+// sequentially, and then steals from the end of the others' ranges. A loop ends when its tasks are
+// done. There is no barrier for the threads, so one that is descheduled between loops delays
+// nobody.
 //
-// One thread leads: it calls for_each, and the others join its loops. That is the owner, or during
-// a posted job the first worker, which leaves the owner free to do other work and to join later.
+// The leader is the thread that calls for_each, and the others join its loops. Normally that is the
+// pool's owner. During a posted job it is the first worker, so the owner can prepare the next step.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // counting the caller's
@@ -39,8 +40,8 @@ class ThreadPool {
     });
   }
 
-  // Names the memory that a later loop's tasks will read in order. A thread that is out of tasks
-  // fetches the start of its share, so that memory stays busy between loops.
+  // Announces the weights that a later loop will read. A thread that has run out of tasks
+  // prefetches the start of its share of them, so that the memory bus stays busy between loops.
   void expect(Streams memory) { expected_ = memory; }
 
   // Queues a job for the first worker to lead, and returns its number. Until it has ended, the
@@ -56,7 +57,7 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* context, int task, int thread, int previous);
 
-  // Spins briefly and then sleeps, which lets a thread that lost its core have this one.
+  // Spins briefly and then sleeps, which frees the core for a thread that was descheduled.
   class Signal {
    public:
     template <class Ready>
@@ -84,10 +85,10 @@ class ThreadPool {
   void run(int count, const void* context, Call call);
   void drain(int thread);
   template <class Ready>
-  void fetch_until(int thread, Ready ready) const;
+  void prefetch_until(int thread, Ready ready) const;
   template <class Leave>
   void follow(int thread, Leave leave);
-  void give_way(int thread);
+  void yield_or_migrate(int thread);
   void serve(int thread);
   void lead_next_job();
   void stop();
@@ -102,7 +103,8 @@ class ThreadPool {
   // The loop's body is read only by a thread that holds one of its tasks.
   alignas(2 * kCacheLine) const void* context_ = nullptr;
   Call call_ = nullptr;
-  // Read at any time, and perhaps from different loops: a prefetch cannot fault.
+  // These are read without synchronisation, and may belong to different loops. That is harmless,
+  // because prefetching a wrong address cannot fault.
   std::atomic<uintptr_t> fetch_address_ = 0, fetch_bytes_ = 0;
   std::atomic<int> fetch_streams_ = 0;
   std::atomic<uint64_t> loops_ = 0, wipes_ = 0, posted_ = 0, ended_ = 0;

@@ -1,4 +1,4 @@
-// Paged attention. The query heads that share a KV head are rows of two small matrix products.
+// Paged attention. The query heads that share a KV head are the rows of two small matmuls.
 //
 // A row takes a softmax over each span of keys on its own, and merges the results in order. Spans
 // and their tiles are aligned to the keys' indices, and a key that the row cannot see adds an exact
@@ -13,7 +13,7 @@ namespace ringserve::RINGSERVE_ISA {
 
 constexpr int kSpanTiles = kSpanKeys / kTileKeys;
 static_assert(kSpanTiles == 4, "reduce_four takes a span's tiles");
-// The peak of a row that sees nothing: finite, so that its weights are 0 and not NaN.
+// The maximum score of a row that sees no key. It is finite, so that the weights are 0, not NaN.
 constexpr float kLowestScore = -0x1p127f;
 
 // With narrow sums, this many keys' products are added before they are widened.
@@ -27,7 +27,7 @@ struct KeyRange {
 
 // One thread's working memory, and the steps of one task.
 template <class F>
-class Attender {
+class AttentionWorker {
  public:
   void run(const Attention& layer, int task_index, int previous) {
     const AttentionTask& task = layer.tasks[task_index];
@@ -43,7 +43,8 @@ class Attender {
     for (int s = task.first_span; s < task.end_span; ++s) {
       const Span& span = layer.spans[s];
       prefetch_order_.plan(layer, task_index, s);
-      if (kFetchesSpans) prefetch_order_.share_out(count_shares(layer.cache, span, block.num_rows));
+      if (kFetchesSpans)
+        prefetch_order_.share_out(count_prefetch_points(layer.cache, span, block.num_rows));
       has_value_scales_ = false;
       if (s == task.first_span && (previous < 0 || previous != task_index - 1)) {
         prefetch_order_.fetch_start();
@@ -72,11 +73,11 @@ class Attender {
   static constexpr int kMaxStride = partial_stride(kMaxHeadSize);
   static constexpr int kVector = kLanes * F::kPack;  // stored elements
   static constexpr bool kNarrow = F::kScaled && kNarrowSums;
-  static constexpr bool kFetchesSpans = kNarrow && kWeightStreams > 1;
+  static constexpr bool kFetchesSpans = F::kScaled && kSpanCacheLevel > 0;
   using Part = typename PrefetchOrder<kFetchesSpans>::Part;
 
-  // How often fetch_share is called for a span: in the products' loops, and for each row's tile.
-  static int count_shares(const CacheView& cache, const Span& span, int rows) {
+  // How often fetch_share is called for a span: in both matmuls' loops, and in each row's softmax.
+  static int count_prefetch_points(const CacheView& cache, const Span& span, int rows) {
     constexpr int kWidth = kAttentionVectors * kLanes;
     const int in_products = kTileKeys / kWidth + divide_up(cache.head_size, kWidth);
     const int tiles = (span.end_key - span.first_key) / kTileKeys;
@@ -122,7 +123,7 @@ class Attender {
     const bool fetches = prefetch_order_.key_lead() > 0;
     with_variant(rows, fetches,
                  [&]<int Rows, bool Fetch>() { score<Rows, Fetch>(cache, tiles, first_row); });
-    float factors[kAttentionRows];  // what the scores still lack
+    float factors[kAttentionRows];  // the scale that is still to be applied to the scores
     for (int r = 0; r < rows; ++r) {
       factors[r] = query_scales_[first_row + r].scale;
       if (layer.soft_cap > 0) factors[r] = cap(scores_[r], tiles, factors[r], layer.soft_cap);
@@ -137,17 +138,18 @@ class Attender {
       }
     }
     if (F::kScaled && !has_value_scales_) gather_value_scales(cache, span);
-    soften(rows, tiles, factors, partials, stride);
+    softmax(rows, tiles, factors, partials, stride);
     with_variant(rows, fetches, [&]<int Rows, bool Fetch>() {
       if constexpr (kNarrow) {
-        weigh_narrow<Rows, Fetch>(cache, tiles, partials);
+        sum_values_narrow<Rows, Fetch>(cache, tiles, partials);
       } else {
-        weigh<Rows, Fetch>(layer, tiles, partials);
+        sum_values<Rows, Fetch>(layer, tiles, partials);
       }
     });
   }
 
-  // Only rows between a span's first and last fetch nothing, and those fill a tile.
+  // Dispatches to a kernel for this many rows. Only the passes between a span's first and last skip
+  // prefetching, and they always have a full tile of rows, so they need just one variant.
   template <class Body>
   RINGSERVE_INLINE static void with_variant(int rows, bool fetches, Body body) {
     if (!fetches) return body.template operator()<kAttentionRows, false>();
@@ -215,7 +217,7 @@ class Attender {
     }
   }
 
-  // Returns the factor that the scores still lack.
+  // Applies the soft cap, and with it the scale. Returns the scale that is left to apply.
   static float cap(float* scores, KeyRange tiles, float factor, float limit) {
     for (int key = tiles.first; key < tiles.end; key += kLanes) {
       store(scores + key, soft_cap(load(scores + key) * factor, limit * kLog2E));
@@ -244,8 +246,8 @@ class Attender {
 
   // Makes weights_ = 2^(score - peak), and the partials' headers. Each pass takes all rows, so that
   // their reductions, which are slow to finish, share vectors and overlap.
-  RINGSERVE_INLINE void soften(int rows, KeyRange tiles, const float* factors, float* partials,
-                               int stride) {
+  RINGSERVE_INLINE void softmax(int rows, KeyRange tiles, const float* factors, float* partials,
+                                int stride) {
     constexpr int kFours = divide_up(kAttentionRows, 4);
     const auto larger = [](auto a, auto b) { return max(a, b); };
     Floats peaks[kFours], totals[kFours];
@@ -269,7 +271,8 @@ class Attender {
         const Floats most = Floats(reduce_four(largest[r], larger));
         weight_scales_[r] = most * (1.0f / kMaxUnsignedByte);
         if constexpr (kNarrow) {
-          // The largest weight gets a whole number, or equal weights would all be rounded one way.
+          // The scale maps the largest weight to an integer. Otherwise equal weights would all be
+          // rounded in the same direction, and their errors would add up.
           const Floats room =
               most / Floats(reduce_four(largest_sums_[r], larger)) * kMaxUnsignedByte;
           weight_scales_[r] =
@@ -285,8 +288,8 @@ class Attender {
     }
   }
 
-  // Returns the weights' sums by lane. In a scaled format the weights take on the values' scales
-  // and wait in scores_, and `largest` gets each tile's maxima by lane.
+  // Returns the weights' sums by lane. In int8, each weight is multiplied by its value's scale and
+  // left in scores_ for quantize_weights, and `largest` receives each tile's maxima by lane.
   RINGSERVE_INLINE Floats exponentiate(int r, KeyRange tiles, float factor, float peak,
                                        Words (&largest)[kSpanTiles]) {
     float* scores = scores_[r];
@@ -336,7 +339,7 @@ class Attender {
   // partials = weights_ . values. Lanes past the head's size read what follows in the pool, and
   // nothing uses their sums.
   template <int Rows, bool Fetch>
-  [[gnu::noinline]] void weigh(const Attention& layer, KeyRange tiles, float* partials) {
+  [[gnu::noinline]] void sum_values(const Attention& layer, KeyRange tiles, float* partials) {
     const int head_size = layer.cache.head_size;
     const int stride = partial_stride(head_size);
     const int run = min(kTileKeys, layer.cache.block_size);
@@ -346,6 +349,7 @@ class Attender {
     const size_t scales_offset = layer.cache.scales_offset;
     for (int first = tiles.first; first < tiles.end; first += summed) {
       for (int d = 0; d < head_size; d += kAttentionVectors * kLanes) {
+        prefetch_order_.fetch_share();
         Sum sums[Rows][kAttentionVectors] = {};
         for (int key = first; key < first + summed; key += run) {
           const Part* part = prefetch_order_.values(key);
@@ -370,9 +374,11 @@ class Attender {
     }
   }
 
-  // The same in two thirds of the instructions, which is what bounds a CPU that has narrow sums.
+  // sum_values for AVX2, where the instruction count is the limit. Adding several keys' products in
+  // 16 bits before widening them saves a third of the instructions.
   template <int Rows, bool Fetch>
-  [[gnu::noinline]] void weigh_narrow(const CacheView& cache, KeyRange tiles, float* partials) {
+  [[gnu::noinline]] void sum_values_narrow(const CacheView& cache, KeyRange tiles,
+                                           float* partials) {
     constexpr int kRuns = kTileKeys / kMinBlockSize;
     const size_t head_size = cache.head_size;
     const int stride = partial_stride(cache.head_size);
@@ -414,7 +420,8 @@ class Attender {
     }
   }
 
-  // For the sums of the keys from `first` on. A scaled format has its own `unit` for each row.
+  // Scales the sums of the keys from `first` on, and adds them to the partial results. The scale is
+  // `unit`, or in int8 that of each row's weights.
   template <int Rows>
   RINGSERVE_INLINE void add_to_partials(const Sum (&sums)[Rows][kAttentionVectors], int first,
                                         bool replace, float unit, float* partials, int stride) {
@@ -447,8 +454,8 @@ class Attender {
 
 template <class F>
 void attend(const Attention& layer, int task, int previous, void* scratch) {
-  static_assert(sizeof(Attender<F>) <= kAttentionScratchBytes);
-  static_cast<Attender<F>*>(scratch)->run(layer, task, previous);
+  static_assert(sizeof(AttentionWorker<F>) <= kAttentionScratchBytes);
+  static_cast<AttentionWorker<F>*>(scratch)->run(layer, task, previous);
 }
 
 }  // namespace ringserve::RINGSERVE_ISA

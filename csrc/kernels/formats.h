@@ -6,10 +6,10 @@
 //   Stored, Input   the element types of the two operands
 //   Sum             a vector of running sums
 //   kScaled         whether a run of elements shares a scale
-//   kUnit           what a stored 1 is worth
+//   kUnit           the factor from a loaded element to its real value
 //   kCoarse         whether the stored operand has at most 8 bits of precision
 //   kParts          how many multiplications one lane's kPack inputs take
-//   Values          the format of attention's second product, whose inputs are never negative
+//   Values          the format of attention's weights times values, whose inputs are never negative
 #pragma once
 
 #include <type_traits>
@@ -58,7 +58,7 @@ struct Bfloat16 : FloatFormat<Bfloat16, Bfloat> {
 #else
   static constexpr int kParts = 2;
   static Floats stored(const Stored* lanes, int part) {
-    // Loads again: holding the first load through part 0 would push sums out of AVX2's registers.
+    // Forces a second load. Keeping the first in a register would make AVX2 spill the sums.
     if (part == 1) asm("" : "+r"(lanes));
     const Words pairs = load_as<Words>(lanes);
     return Floats(part == 0 ? pairs << 16 : pairs & 0xffff0000);
@@ -116,7 +116,7 @@ constexpr bool kNarrowSums = false;
 Words add_narrow(Words sum, Words narrow_sums);  // named only in code that is not instantiated
 #endif
 
-// Its sums are narrow where the set has narrow ones.
+// Values times attention weights, which are unsigned. On AVX2 its sums have 16 bits.
 struct Int8Values : ByteFormat {
   static constexpr int kBias = 0;
   static Sum dot(Sum sum, Words stored, Words input) {
@@ -157,7 +157,7 @@ RINGSERVE_INLINE void accumulate(typename F::Sum (&sums)[Rows][Vectors], Address
 
 // The functions below work on whole vectors: `count` is rounded up, and the source padded with 0.
 
-// A NaN wins, and so reaches the scale and through it the product.
+// The maximum keeps a NaN, so that it propagates through the scale to the result.
 RINGSERVE_INLINE Words magnitudes_by_lane(const float* source, int count) {
   Words largest = magnitude_bits(load(source));
   for (int i = kLanes; i < count; i += kLanes) {
@@ -166,7 +166,8 @@ RINGSERVE_INLINE Words magnitudes_by_lane(const float* source, int count) {
   return largest;
 }
 
-// What must scale to 127 in a broadcast operand: with narrow sums, each pair's sum too.
+// The magnitudes that an activation's scale must map to at most 127. With 16-bit sums that includes
+// the sum of each neighbouring pair, so that nothing saturates.
 RINGSERVE_INLINE Words input_magnitudes(const float* source, int count) {
   Words largest = magnitudes_by_lane(source, count);
   for (int i = 0; kNarrowSums && i < count; i += kLanes) {
@@ -175,7 +176,7 @@ RINGSERVE_INLINE Words input_magnitudes(const float* source, int count) {
   return largest;
 }
 
-// In every lane.
+// Every lane of the result holds it.
 RINGSERVE_INLINE Floats largest_magnitude(const float* source, int count) {
   return Floats(max_lanes(magnitudes_by_lane(source, count)));
 }

@@ -1,4 +1,4 @@
-// Matrix products. One layout and one order of summation serve any number of rows.
+// Matmuls. One layout and one order of summation serve any number of rows.
 #pragma once
 
 #include "kernels/rows.h"
@@ -35,7 +35,7 @@ RINGSERVE_INLINE void pack_groups(const float* source, int count, InputGroup<F>*
       convert(source + g * kGroupSize, kGroupSize, target[g * stride].values);
     }
   } else {
-    // Four share their reductions. Where fewer are left, the last is done again.
+    // Four groups are reduced together, which is cheaper. If fewer remain, the last is repeated.
     for (int first = 0; first < count; first += 4) {
       const auto nth = [=](int i) { return min(first + i, count - 1); };
       Words by_lane[4];
@@ -80,9 +80,9 @@ void copy_packed_row(void* source, int source_row, int width, void* target, int 
   for (int g = 0; g < count_groups(width); ++g) to[g * F::kRows] = from[g * F::kRows];
 }
 
-// Weights to fetch while a tile is multiplied. `address` lies in the first stream, and moves on by
-// `stride` for each cache line that is read there. Fetches that come in bursts, one for each group,
-// cost a quarter of the bandwidth.
+// The weights to prefetch while a tile is multiplied. `address` lies in the first stream, and
+// advances by `stride` for each cache line that is read there. The prefetches are spread evenly:
+// issuing them in one burst per group lost a quarter of the bandwidth.
 struct Lookahead {
   const char* address;
   int stride;
@@ -178,11 +178,11 @@ template <class F, int Rows>
   }
 }
 
-// The sums of more rows would not stay in registers beside what widening needs.
-constexpr int kMostFp8Rows = 8;
+// Widening FP8 needs registers of its own, so the sums of more rows than this would spill.
+constexpr int kMaxFp8Rows = 8;
 
 template <class F, int Rows>
-  requires(kIsFp8<F> && Rows <= kMostFp8Rows)
+  requires(kIsFp8<F> && Rows <= kMaxFp8Rows)
 [[gnu::noinline]] void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs,
                                      Lookahead ahead, Floats (*results)[2]) {
   WeightGroup<F> weights(matrix, tile);
@@ -208,7 +208,7 @@ template <class F, int Rows>
 }
 
 template <class F, int Rows>
-  requires(kIsFp8<F> && Rows > kMostFp8Rows)
+  requires(kIsFp8<F> && Rows > kMaxFp8Rows)
 void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs, Lookahead ahead,
                    Floats (*results)[2]) {
   constexpr int kHalf = Rows / 2;
@@ -216,8 +216,8 @@ void multiply_tile(const Matrix& matrix, int tile, const InputGroup<F>* inputs, 
   multiply_tile<F, Rows - kHalf>(matrix, tile, inputs + kHalf, {ahead.address, 0}, results + kHalf);
 }
 
-// One pass over the weights fetches a little ahead of itself. Several passes share out the fetching
-// of the next tiles, so that memory is busy during all of them.
+// With one pass over the weights (decode), prefetch a fixed distance ahead. With several (prefill),
+// each pass prefetches a part of the next task's tiles, so that the memory bus is busy throughout.
 template <class F>
 Lookahead look_ahead(const Matrix& matrix, int tile, int pass, int passes) {
   const char* address = reinterpret_cast<const char*>(WeightGroup<F>(matrix, tile).values(0));

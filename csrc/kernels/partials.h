@@ -1,4 +1,4 @@
-// Merging the partial results of attention's spans, and what a probe makes of its scores.
+// Merging the partial results of attention's spans, and turning a probe's scores into attention.
 #pragma once
 
 #include "kernels/formats.h"

@@ -6,12 +6,14 @@
 
 namespace ringserve::RINGSERVE_ISA {
 
-// The parts of one span and KV head, keys before values, and then those of the span that this
-// thread most likely reads next. A product that reads part p fetches part p + lead.
+// Lists the parts (see cache.h) in the order in which they will be read: the keys and then the
+// values of one span and KV head, and then those of the span that this thread most likely reads
+// next. While a kernel reads part p, it prefetches part p + lead.
 //
-// With `WholeSpans` the next span's keys and values are fetched too, side by side and a share at a
-// time, and a short lead only brings them up from the second-level cache. That pays where two
-// streams are read faster than one; elsewhere the first-level cache's misses queue behind memory's.
+// With `WholeSpans`, the next span's keys and values are also prefetched from memory in lockstep, a
+// share at a time, and a short lead then only moves them from L2 to L1. That is faster on a CPU
+// that reads two streams faster than one (Zen 3, Ice Lake). On others it is slower, because the L1
+// misses then wait behind the requests to memory.
 template <bool WholeSpans>
 class PrefetchOrder {
  public:
@@ -48,8 +50,8 @@ class PrefetchOrder {
         const Part keys = next[part], values = next[next_count_ + part];
         const int end = min(part_bytes_, bytes + left);
         for (left -= end - bytes; bytes < end; bytes += kCacheLine) {
-          prefetch(keys + bytes);
-          prefetch(values + bytes);
+          prefetch<kSpanCacheLevel>(keys + bytes);
+          prefetch<kSpanCacheLevel>(values + bytes);
         }
         if (bytes >= part_bytes_) ++part, bytes = 0;
       }
@@ -57,7 +59,8 @@ class PrefetchOrder {
     }
   }
 
-  // The first rows have brought the span into the cache, so the last ones fetch the next span.
+  // For later passes over the same span. It is in the cache by now, so only the last pass
+  // prefetches, and it prefetches the next span.
   void revisit(bool last) {
     lead_ = !last ? 0 : WholeSpans ? 1 : 2 * count_;
     softmax_parts_ = 0;
@@ -68,12 +71,12 @@ class PrefetchOrder {
   int key_lead() const { return lead_; }
   int value_lead() const { return lead_ + softmax_parts_; }
 
-  // For a span that the one before it did not foresee.
+  // For a span that was not prefetched, because this thread was expected to read another.
   RINGSERVE_INLINE void fetch_start() const {
     for (int p = 0; p < lead_; ++p) fetch(p);
   }
 
-  // Or memory would stand still between the two products.
+  // Keeps the memory bus busy between the two matmuls.
   RINGSERVE_INLINE void fetch_in_softmax(int row, int rows) const {
     for (int p = row; p < softmax_parts_; p += rows) fetch(count_ + lead_ + p);
   }

@@ -44,7 +44,7 @@ inline void gate_rows(const float* x, const float* y, Gating gating, int width, 
   for (int i = 0; i < width; i += kLanes) store(target + i, gate(load(x + i), load(y + i), gating));
 }
 
-// One head, apart from its neighbours and padded with zeros to whole vectors.
+// A copy of one head, padded with zeros to whole vectors.
 struct Head {
   alignas(Floats) float values[kMaxHeadSize];
 
@@ -96,7 +96,8 @@ void encode_head(const Head& head, float fp8_scale, const CacheView& cache, std:
   }
 }
 
-// A token is spread over many cache lines, and stores would miss them one after another.
+// A token's key and value are scattered over many cache lines. Prefetching them together overlaps
+// the misses that the stores would take one after another.
 template <class F>
 RINGSERVE_INLINE void fetch_slot(const CacheView& cache, HeadBlock block, int index) {
   constexpr int kLane = F::kPack * sizeof(typename F::Stored);

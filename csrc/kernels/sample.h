@@ -8,7 +8,7 @@
 
 namespace ringserve::RINGSERVE_ISA {
 
-// Folds term(i) over a row in four chains, since one would wait on its own latency.
+// Folds term(i) over a row with four accumulators, to hide the latency of each operation.
 template <class Vector, class Term, class Combine>
 RINGSERVE_INLINE auto fold(int size, Vector first, Term term, Combine combine) {
   Vector chains[4] = {first, first, first, first};

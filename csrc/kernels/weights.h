@@ -1,11 +1,12 @@
-// How a matrix lies in memory: in the order in which it is read.
+// The packed layout of a matrix, which is the order in which the matmul reads it.
 #pragma once
 
 #include "kernels/formats.h"
 
 namespace ringserve::RINGSERVE_ISA {
 
-// A tile of a matrix is two vectors of outputs: neighbours, or a gate's and its up projection's.
+// A tile of a matrix is two vectors of outputs. They are consecutive outputs or, in a gated matrix,
+// the same outputs of the gate and of the up projection.
 constexpr int kTileLanes = 2 * kLanes;
 constexpr int kPartInputs = kGroupSize / kWeightStreams;
 
@@ -16,8 +17,9 @@ inline int tiles_per_group(const Matrix& matrix) {
   return kGroupSize / (matrix.gated ? kLanes : kTileLanes);
 }
 
-// Points at kGroupSize inputs of one tile. They are cut into a part for each of the matrix's
-// streams, which is [tiles][groups] of parts. Scales lie within a single stream, or after several.
+// Points at kGroupSize inputs of one tile. A group is cut into one part for each of the matrix's
+// streams, and a stream is [tiles][groups] of parts. With one stream, int8 scales follow their
+// group. With several, all scales follow the last stream.
 template <class F>
 class WeightGroup {
  public:
@@ -29,8 +31,12 @@ class WeightGroup {
   static void measure(Matrix& matrix) {
     const size_t tiles = size_t(count_groups(matrix.outputs)) * tiles_per_group(matrix);
     const size_t groups = tiles * count_groups(matrix.inputs);
-    matrix.streams = {nullptr, groups * kPartBytes, kWeightStreams};
-    matrix.bytes = groups * (kGroupSize * kInputBytes + kScaleBytes);
+    // Streams that lie whole pages apart would all compete for the same sets of the L1 cache.
+    constexpr size_t kPage = 4096;
+    const size_t bytes = groups * kPartBytes;
+    const bool collide = kWeightStreams > 1 && bytes >= 4 * kPage && bytes % (kPage / 2) == 0;
+    matrix.streams = {nullptr, bytes + collide * kPage / kWeightStreams, kWeightStreams};
+    matrix.bytes = kWeightStreams * matrix.streams.bytes + kScalesApart * groups * kScaleBytes;
   }
 
   WeightGroup(const Matrix& matrix, int tile) : stream_bytes_(matrix.streams.bytes) {

@@ -17,11 +17,12 @@ constexpr int kAttentionVectors = 2;
 // Zen 3 reads four streams about a third faster than one, however far ahead that one is fetched.
 constexpr int kWeightStreams = 4;
 constexpr int kStreamDistance = 768;
+constexpr int kSpanCacheLevel = 1;
 constexpr int kByteBias = 128;
 // vpmaddubsw adds each pair of products in 16 bits, so the broadcast operand is scaled to make such
 // sums fit. Moving signs between the operands instead keeps a third of a bit, for 30% more time.
 #define RINGSERVE_HAS_NARROW_SUMS
-constexpr int kMaxUnsignedByte = 254;  // for the sum of eight: rounded, times 127, it fits 16 bits
+constexpr int kMaxUnsignedByte = 254;  // bounds the sum of eight, so that times 127 it fits 16 bits
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -58,7 +59,8 @@ inline Floats load_fp8(const void* source) {
 inline Words dot_narrow(Words sums, Words unsigned_bytes, Words signed_bytes) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes));
   sums = Words(_mm256_add_epi16(__m256i(sums), pairs));
-  asm("" : "+x"(sums));  // or GCC regroups a run of these sums as a tree, and spills its leaves
+  // Without this barrier, GCC regroups a run of these sums as a tree and spills registers.
+  asm("" : "+x"(sums));
   return sums;
 }
 

@@ -16,8 +16,17 @@ constexpr int kFloatRows = 12;
 constexpr int kByteRows = 6;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
+#if defined(__AVX512BF16__)
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
+constexpr int kSpanCacheLevel = 0;
+#else
+// Ice Lake reads eight streams about a quarter faster than one, however far ahead that one is
+// prefetched. With four, decode is 5% slower and prefill 10% faster.
+constexpr int kWeightStreams = 8;
+constexpr int kStreamDistance = 512;
+constexpr int kSpanCacheLevel = 2;
+#endif
 constexpr int kByteBias = 128;
 constexpr int kMaxUnsignedByte = 255;
 

@@ -17,6 +17,7 @@ constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
+constexpr int kSpanCacheLevel = 0;
 // sdot takes two signed operands.
 constexpr int kByteBias = 0;
 constexpr int kMaxUnsignedByte = 127;

@@ -11,7 +11,7 @@ namespace ringserve::RINGSERVE_ISA {
 using Floats = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
 
-// Tiles, sized so that their sums stay in registers. A product's tile is two vectors wide.
+// Tiles, sized so that their sums stay in registers. A matmul's tile is two vectors wide.
 constexpr int kFloatRows = 4;
 constexpr int kByteRows = 3;
 constexpr int kAttentionRows = 3;
@@ -20,6 +20,8 @@ constexpr int kAttentionVectors = 2;
 // How many runs of a matrix a thread reads side by side, and how many bytes ahead it fetches each.
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
+// The cache level into which attention prefetches a whole span of an int8 cache, or 0 for none.
+constexpr int kSpanCacheLevel = 0;
 
 // Added to the stored operand of dot_biased_bytes, where the instruction wants it unsigned.
 constexpr int kByteBias = 0;

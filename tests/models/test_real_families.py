@@ -17,6 +17,16 @@ TOKENS, SINKS, WINDOW = 384, 4, 124
 INSIDE, PAST = slice(SINKS + WINDOW), slice(SINKS + WINDOW, None)
 
 
+class WideMatmuls(torch.overrides.TorchFunctionMode):
+    """A bfloat16 matmul sums in float32 and rounds once. This does the same, and is many times
+    faster on a CPU without bfloat16 instructions."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear:
+            return function(*args, **kwargs or {})
+        return function(*(each if each is None else each.float() for each in args)).bfloat16()
+
+
 def widen_while_running(model):
     """Compute in float32 while holding bfloat16, which is exact and takes half the memory."""
 
@@ -44,12 +54,14 @@ def test_as_close_to_float32_as_transformers_own_bfloat16(name):
     folder = resolve_model(name)
     tokens = list(Tokenizer.load(folder).encode(text))[:TOKENS]
     model = load_reference(folder, torch.bfloat16)
-    runs = {"Transformers": ring_logprobs(model, tokens, SINKS, WINDOW)}
+    with WideMatmuls():
+        runs = {"Transformers": ring_logprobs(model, tokens, SINKS, WINDOW)}
     exact = np.array(ring_logprobs(widen_while_running(model), tokens, SINKS, WINDOW))
     del model
     gc.collect()
     for quantization in (None, "int8"):
-        with small_llm(folder, quantization=quantization, threads=None) as llm:
+        flags = {"quantization": quantization, "threads": None, "kv_cache_memory_bytes": 256 << 20}
+        with small_llm(folder, **flags) as llm:
             runs[quantization or "bfloat16"] = score(llm, tokens, window=WINDOW)
         del llm
         gc.collect()

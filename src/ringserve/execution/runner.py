@@ -53,7 +53,7 @@ class Runner:
         self.rank_block_bytes = max(each.layout(model, self.layout).block_bytes for each in shards)
         self.max_logits_requests = workers.max_logits_requests
         self.depth = workers.depth  # pipeline stages, each of which may have a step in flight
-        self.overlaps = workers.overlaps  # one more may be, naming the tokens that the last draws
+        self.overlaps = workers.overlaps  # async scheduling: one more, with placeholder tokens
         self.on_gpu = workers.on_gpu
         if attention != "auto" and not self.on_gpu:
             logging.getLogger("ringserve").warning("--attention-backend has no effect on a CPU.")

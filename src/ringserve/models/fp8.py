@@ -34,8 +34,8 @@ def _codes_by_top_bits() -> npt.NDArray[np.uint8]:
 
 def is_finite(matrix: QuantizedMatrix) -> bool:
     # The two codes for NaN are the largest signed and the largest unsigned byte.
-    codes_are = matrix.codes.view(np.int8).max() < 0x7F and matrix.codes.max() < 0xFF
-    return bool(codes_are and np.isfinite(matrix.scales).all())
+    finite_codes = matrix.codes.view(np.int8).max() < 0x7F and matrix.codes.max() < 0xFF
+    return bool(finite_codes and np.isfinite(matrix.scales).all())
 
 
 def quantize(matrix: HostArray) -> QuantizedMatrix:

@@ -49,7 +49,7 @@ def load_decoder(
     layers = []
     embedding = head = None
     with progress_bar("Loading weights", len(shard.layers), progress) as advance:
-        # The largest tensors go first: their passing copies then add nothing to memory's peak.
+        # The largest tensors go first, so that their temporary copies do not raise peak memory.
         if shard.embeds:
             embedding = loader.table(EMBEDDING, config.hidden_size)
         if config.num_layers - 1 in shard.layers:

@@ -76,7 +76,7 @@ class Pending:
         groups: list[_Group],
         logits_requests: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
-        carried: _Buffer,
+        previous_ids: _Buffer,
         /,
     ) -> None: ...
     def finish(self) -> None: ...

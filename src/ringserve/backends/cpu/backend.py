@@ -24,9 +24,9 @@ from ringserve.config import CacheLayout
 from ringserve.errors import StartupError
 from ringserve.step import StepResult
 
-# Python's time is about 3% of a step that reads this much. Beyond it, a newcomer's wait for one
-# more step would cost more than the overlap saves.
-_MOST_OVERLAPPED_BYTES = 1 << 30
+# Async scheduling hides Python's time, which is about 3% of a step that reads this much. With longer
+# steps it gains little, and makes each new request wait for one more step.
+_MAX_OVERLAPPED_BYTES = 1 << 30
 
 
 class CpuBackend:
@@ -59,7 +59,7 @@ class CpuBackend:
 
     @property
     def overlaps(self) -> bool:
-        return self._threads > 1 and self.weight_bytes <= _MOST_OVERLAPPED_BYTES
+        return self._threads > 1 and self.weight_bytes <= _MAX_OVERLAPPED_BYTES
 
     def load_vector(self, values: HostArray) -> Vector:
         index = self._executor.add_vector(np.array(values, dtype=np.float32))
