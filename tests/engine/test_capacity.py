@@ -11,14 +11,10 @@ TOKEN_BYTES = 23040
 GIB = 1 << 30
 
 
-def plan(
-    tokens=None, free=20 * GIB, context=8192, windows=(None,), varies=False, on_gpu=False, **flags
-):
+def plan(tokens=None, free=20 * GIB, context=8192, windows=(None,), on_gpu=False, **flags):
     config = EngineConfig(kv_cache_memory_bytes=tokens and tokens * TOKEN_BYTES, **flags)
     layout = uniform_layout(windows, 30, 3, 64, 16, "bfloat16")
-    return Capacity(
-        config=config, layout=layout, trained_context=context, rope_varies_with_length=varies
-    ).planned(free, on_gpu)
+    return Capacity(config=config, layout=layout, trained_context=context).planned(free, on_gpu)
 
 
 def test_the_default_pool_is_a_modest_share_and_start_up_says_what_fits():
@@ -34,7 +30,6 @@ def test_the_default_window_shrinks_to_the_pool_and_the_model():
     assert plan(8192 + 1040).default_window == 1040 - 272 - 288
     assert plan(context=2048).default_window == 2048 - 4 - 256
     assert plan(windows=(4096,), context=32768).default_window == 4096 - 4 - 256
-    assert plan(varies=True).default_window == 0
 
 
 def test_on_a_gpu_the_pool_takes_all_that_is_left():

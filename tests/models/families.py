@@ -156,7 +156,6 @@ CASES = {
         "swiglu_limit": 1.5,
     },
 }
-VARYING_ROPE = ("llama-dynamic", "phi3-longrope")
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _TOWER |= {"num_attention_heads": 2, "image_size": 32}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}

@@ -1,20 +1,20 @@
 """Every family against Transformers, inside the window and on a ring."""
 
 import functools
+import shutil
 from itertools import pairwise
 
 import pytest
 
 from ringserve import SamplingParams
-from ringserve.errors import RequestError
 from tests.models.families import (
     CASES,
     LONGROPE_THRESHOLD,
     MULTIMODAL,
-    VARYING_ROPE,
     save_case,
     save_multimodal,
 )
+from tests.models.loading import edit
 from tests.support.naive import naive_logprobs, transformers_logprobs
 from tests.support.oracle import ring_logprobs
 from tests.support.scoring import random_tokens, score, small_llm
@@ -50,7 +50,7 @@ def test_matches_transformers(case, name, spelling, backend):
 
 
 @backends
-@pytest.mark.parametrize("name", [name for name in CASES if name not in VARYING_ROPE])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "phi3-longrope"])
 def test_streams_with_a_ring(case, name, backend):
     folder = case(name) / "new"
     with small_llm(folder, backend=backend) as llm:
@@ -72,10 +72,29 @@ def test_the_oracle_is_the_papers_method(case, name):
     assert naive_logprobs(folder, TOKENS, SINKS, WINDOW) == on_a_ring(folder)
 
 
-@pytest.mark.parametrize("name", VARYING_ROPE)
-def test_rope_that_varies_with_length_refuses_a_window(case, name):
-    with small_llm(case(name) / "new") as llm, pytest.raises(RequestError, match="RoPE"):
-        score(llm, TOKENS, window=WINDOW)
+@pytest.mark.parametrize(("window", "kept"), [(24, "short_factor"), (70, "long_factor")])
+def test_a_rings_size_fixes_its_longrope_factors_for_life(case, tmp_path, window, kept):
+    folder = case("phi3-longrope") / "old"
+    scaling = CASES["phi3-longrope"]["rope_scaling"]
+    fixed = shutil.copytree(folder, tmp_path / "fixed")
+    one_set = dict.fromkeys(("short_factor", "long_factor"), scaling[kept])
+    edit(fixed / "config.json", rope_scaling=scaling | one_set)
+    expected = pytest.approx(ring_logprobs(fixed, TOKENS, SINKS, window), abs=1e-4)
+
+    def stream(llm):
+        with llm.stream(format="raw", window=window, pin_budget=0) as stream:
+            parts = TOKENS[:9], TOKENS[9:]
+            scores = [
+                s for ids in parts for s in stream.append(token_ids=ids, logprobs=True).logprobs
+            ]
+            answer = stream.ask("What now?", max_tokens=6, temperature=0, logprobs=0)
+            return scores[1:], [token.logprob for token in answer.tokens]
+
+    with small_llm(folder) as llm, small_llm(fixed) as reference:
+        assert score(llm, TOKENS, window=window) == expected
+        scores, answer = stream(llm)
+        assert scores == expected
+        assert None not in answer and answer == stream(reference)[1]
 
 
 @backends

@@ -5,7 +5,11 @@ from fnmatch import fnmatchcase
 _FEATURES = {
     "LoRA adapters": ["*lora*"],
     "draft models; --speculative-config has prompt lookup": ["--spec-*", "*speculative*"],
-    "mixture-of-experts models": ["*expert*", "*moe*", "*eplb*"],
+    "expert parallelism or choice of MoE kernels; --tensor-parallel-size shards experts": [
+        "*expert*",
+        "*moe*",
+        "*eplb*",
+    ],
     "image, audio or video input": ["*-mm-*", "*media*", "--video-*"],
     "embedding or pooling models": ["--runner", "--convert", "--task", "*pooler*", "*embeds"],
     "data parallelism": ["--data-parallel-*", "-dp"],

@@ -27,7 +27,6 @@ class Capacity:
     config: EngineConfig
     layout: CacheLayout
     trained_context: int
-    rope_varies_with_length: bool
     rank_block_bytes: int | None = None  # with several ranks, the most that one holds of a block
     num_blocks: int = 0
     max_model_len: int = 0
@@ -93,8 +92,6 @@ class Capacity:
 
     def largest_window(self, shape: RingShape) -> int:
         """The largest window up to the shape's own that fits the model and the pool, or 0."""
-        if self.rope_varies_with_length:
-            return 0
         reach = self.trained_context
         own = self.layout.group_windows[0]
         if own is not None and own >= WIDE_MODEL_WINDOW:
@@ -117,12 +114,6 @@ class Capacity:
 
     def check(self, shape: RingShape) -> RingShape:
         """Refuse a ring that this model or this pool could never hold."""
-        if self.rope_varies_with_length:
-            raise RequestError(
-                "This model's RoPE varies with the length of the text, so it cannot run with a "
-                "window. Send an ordinary request, or serve a model with fixed RoPE.",
-                param="window",
-            )
         if shape.window + shape.kept_tokens > self.trained_context:
             raise RequestError(
                 f"A window of {shape.window} and {shape.kept_tokens} tokens of sinks, system "
@@ -154,8 +145,6 @@ class Capacity:
                 f"Streams: {count:,} fit with {self.config.attention_sinks} sinks and a window of "
                 f"{window:,}, at {blocks * layout.block_bytes / 2**20:,.1f} MiB each"
             )
-        elif self.rope_varies_with_length:
-            lines.append("Streams: none, because this model's RoPE varies with length")
         else:
             lines.append(
                 "Streams: none fit; raise --kv-cache-memory-bytes or lower --max-model-len"

@@ -52,7 +52,6 @@ def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
         layout=runner.layout,
         rank_block_bytes=runner.rank_block_bytes,
         trained_context=model.max_positions,
-        rope_varies_with_length=model.rope_varies_with_length,
     ).planned(runner.pool_bytes(), on_gpu=runner.on_gpu)
     for flag, window in (("--window", config.window), ("--roll-context", int(config.roll_context))):
         try:

@@ -55,10 +55,6 @@ class ModelConfig:
         return min(layer.attention.num_heads for layer in self.layers)
 
     @property
-    def rope_varies_with_length(self) -> bool:
-        return any(group.rope.varies_with_length for group in self.groups)
-
-    @property
     def long_rope_threshold(self) -> int | None:
         """Sequences longer than this use longrope's long factors."""
         return self.groups[0].rope.long_threshold

@@ -26,7 +26,6 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     max_positions: int  # the context that the model was trained, or scaled, for
     amplitude: float = 1.0  # multiplies cosines and sines
-    varies_with_length: bool = False
     long_frequencies: tuple[float, ...] | None = None  # longrope's, past the threshold
     long_threshold: int | None = None
     query_scaling: QueryScaling | None = None
@@ -64,7 +63,7 @@ def _read_frequencies(config: Settings, params: Settings, family: Family, head_s
         case "dynamic":
             # It equals the default up to `context`. Past that, each new token would change
             # the rotation of every cached key, so longer sequences are not served.
-            return Rope(tuple(base), context, varies_with_length=True)
+            return Rope(tuple(base), context)
         case "linear":
             factor = params.number("factor")
             extended = int(context * factor) if family.linear_rope_extends else context
@@ -86,7 +85,6 @@ def _read_frequencies(config: Settings, params: Settings, family: Family, head_s
                 tuple(base / params.numbers("short_factor", len(base))),
                 context,
                 params.number("attention_factor", amplitude),
-                varies_with_length=True,
                 long_frequencies=tuple(base / params.numbers("long_factor", len(base))),
                 long_threshold=original,
             )

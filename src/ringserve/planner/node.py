@@ -83,7 +83,6 @@ class Node:
             layout=layout,
             rank_block_bytes=max(shard.layout(model, layout).block_bytes for shard in self._shards),
             trained_context=model.max_positions,
-            rope_varies_with_length=model.rope_varies_with_length,
         ).planned(self._free_bytes(hardware), hardware.is_gpu)
 
     @property

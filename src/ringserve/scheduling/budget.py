@@ -9,6 +9,7 @@ from operator import attrgetter
 from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.scheduled import Limits, ScheduledSequence
 from ringserve.scheduling.sequence import Sequence
+from ringserve.step import UNBOUNDED
 
 # A larger step is bound by arithmetic, where a draft token costs as much as a real one.
 MAX_TOKENS_WITH_DRAFTS = 32
@@ -194,4 +195,5 @@ class TokenBudget:
 
     def _horizon(self, sequence: Sequence) -> int:
         """Past this length the keys would need a longrope model's other factors."""
-        return self._limits.long_rope_after + sequence.long_rope * sequence.num_tokens
+        is_settled = sequence.long_rope or sequence.memory.fixed_context
+        return UNBOUNDED if is_settled else self._limits.long_rope_after

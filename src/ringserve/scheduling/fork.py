@@ -14,6 +14,7 @@ class Fork(BlockTable):
 
     def __init__(self, ring: Ring, origin: int) -> None:
         super().__init__(ring.pool, ring.layout, origin)
+        self.fixed_context = ring.fixed_context
         self._ring = ring
         self._spans = tuple(ring.spans)
 

@@ -77,6 +77,7 @@ class Ring:
         self.shape = shape
         self.origin = origin
         self.num_blocks = shape.num_blocks(layout)
+        self.fixed_context = shape.window + shape.kept_tokens  # the most that a token attends to
         self.groups: list[RingGroup] = []  # empty until reserved
         self.held_from: int | None = None  # an ask that forked here is reading the blocks
         self.floor = origin  # the slots of earlier positions may have been used again

@@ -52,6 +52,7 @@ class Scheduler:
         while self.pool.available < ring.num_blocks:
             self._preempt_one()
         sequence.in_stream = True
+        sequence.long_rope = self._is_long(sequence)
         self.stream_blocks += ring.num_blocks
         self._reserve(ring)
         return True
@@ -118,7 +119,9 @@ class Scheduler:
                 token_ids += scheduled.draft
                 self.drafted_tokens += len(scheduled.draft)
             scheduled.chunks = sequence.memory.chunks(token_ids, scheduled.start)
-            scheduled.chunks[0].long_rope = sequence.long_rope
+            if sequence.long_rope:
+                for chunk in scheduled.chunks:
+                    chunk.long_rope = True
         return batch
 
     def commit(
@@ -275,4 +278,6 @@ class Scheduler:
         self.reserved_blocks += ring.num_blocks
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.num_tokens > self.limits.long_rope_after
+        """A ring's keys cannot be rotated again, so its size decides for its whole life."""
+        length = sequence.memory.fixed_context or sequence.num_tokens
+        return length > self.limits.long_rope_after

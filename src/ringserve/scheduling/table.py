@@ -31,6 +31,7 @@ class BlockTable:
         self.layout = layout
         self.origin = origin
         self.slides = any(layout.group_windows)  # some layers have a sliding window
+        self.fixed_context: int | None = None  # see Ring; an ordinary sequence's context grows
         self.length = 0  # tokens that the blocks hold, once the step under way has run
         self.groups = [array("i") for _ in layout.group_windows]
         self.first_held = [0] * len(self.groups)  # entries before these are placeholders

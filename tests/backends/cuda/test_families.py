@@ -5,13 +5,13 @@ import pytest
 for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
-from tests.models.families import CASES, VARYING_ROPE, save_case  # noqa: E402
+from tests.models.families import CASES, save_case  # noqa: E402
 from tests.support.oracle import ring_logprobs  # noqa: E402
 from tests.support.scoring import random_tokens, score, small_llm  # noqa: E402
 
 TOKENS = random_tokens(48)
 # The RoPE variants differ only on the host.
-NAMES = [name for name in CASES if name not in VARYING_ROPE and not name.startswith("llama-")]
+NAMES = [name for name in CASES if not name.startswith(("llama-", "phi3-"))]
 
 
 @pytest.mark.slow

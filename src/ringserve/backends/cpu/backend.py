@@ -24,8 +24,8 @@ from ringserve.config import CacheLayout
 from ringserve.errors import StartupError
 from ringserve.step import StepResult
 
-# Async scheduling hides Python's time, which is about 3% of a step that reads this much. With longer
-# steps it gains little, and makes each new request wait for one more step.
+# Async scheduling hides Python's time, which is about 3% of a step that reads this much. With
+# longer steps it gains little, and makes each new request wait for one more step.
 _MAX_OVERLAPPED_BYTES = 1 << 30
 
 
