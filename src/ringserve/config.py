@@ -56,6 +56,9 @@ class EngineConfig:
     window: int | None = None  # None: 4096, or less where the model or the pool is smaller
     attention_sinks: int = 4
     roll_context: bool = False
+    recall: int = 0  # tokens of searchable text, for a stream that does not say
+    max_recall: int = 1 << 24
+    recall_memory_bytes: int | None = None  # of all streams; None: a tenth of the memory
     max_streams: int = 1024
     stream_idle_timeout: float = 300.0
 

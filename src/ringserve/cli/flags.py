@@ -158,6 +158,14 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--attention-sinks", type=count(0), metavar="N", help="first tokens that always stay")
     add("--roll-context", help="give a window to requests that are too long (default: off)")
+    add("--recall", type=count(0), metavar="N", help="tokens of a stream that stay searchable")
+    add("--max-recall", type=count(0), metavar="N", help="the most that a stream may ask for")
+    add(
+        "--recall-memory-bytes",
+        type=count(1),
+        metavar="N",
+        help="for the recall of all streams (default: a tenth of the memory)",
+    )
     add("--max-streams", type=count(0), metavar="N", help="streams that may be open")
     add(
         "--stream-idle-timeout",

@@ -15,6 +15,7 @@ from ringserve.frontend.inputs import InputProcessor
 from ringserve.frontend.output_queue import OutputQueue, UnreadBytes
 from ringserve.frontend.outputs import Observer, OutputProcessor
 from ringserve.frontend.quotas import Quota
+from ringserve.frontend.recall.service import RecallService, check_recall_flags
 from ringserve.frontend.rings import request_ring
 from ringserve.request import Request, SamplingParams, check_count, sampling_overrides
 from ringserve.scheduling.prefixes import Scope
@@ -36,6 +37,7 @@ class Engine:
     ) -> None:
         check_parsers(config.tool_call_parser, config.reasoning_parser)
         sampling_overrides(config)  # a wrong flag is refused before the model loads
+        check_recall_flags(config)
         self.config = config
         self.observer = observer or Observer()
         self.client = client = process or CoreThread(config)
@@ -53,6 +55,7 @@ class Engine:
         self.unread = UnreadBytes()
         self.choices = Quota.of_choices(config.max_num_queued_reqs)
         self.streams = Quota.of_streams(config.max_streams)
+        self.recall = RecallService(config, self.tokenizer, self.vocab_size)
 
     @property
     def runner(self) -> "Runner":

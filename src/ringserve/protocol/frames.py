@@ -35,6 +35,7 @@ class OpenFrame(ClientFrame):
     attention_sinks: Count | None = None
     pin_budget: Count | None = None
     archive: Count = 0
+    recall: Count | None = None
     max_rewind: Count = 256
     acks: bool = False
     user: Name | None = None
@@ -53,6 +54,7 @@ class AppendFrame(ClientFrame):
     tool_call_id: Name | None = None
     pin: bool | Name = False
     logprobs: bool = False
+    recall_only: bool = False
 
 
 class StructuredOutputsField(_Strict):
@@ -86,6 +88,7 @@ class GenerateFrame(ClientFrame):
     response_format: JsonObject | None = None
     structured_outputs: StructuredOutputsField | None = None
     tool_choice: str | JsonObject | None = None
+    recall_tokens: Count | None = None
 
 
 class AskFrame(GenerateFrame):

@@ -1,6 +1,7 @@
 """The limits of the stream protocol."""
 
 MAX_PINS = 64
+DEFAULT_RECALL_TOKENS = 1024
 MAX_SCORED_TOKENS = 32_768  # in an append with `logprobs`, whose scores make one reply
 MAX_FRAME_BYTES = 2 << 20
 MAX_JSON_DEPTH = 64

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +10,18 @@ from ringserve.errors import RequestError, RingserveError
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.inputs import InputProcessor
 from ringserve.frontend.outputs import OutputProcessor
+from ringserve.frontend.recall.selection import Selection
 from ringserve.frontend.streams.reply_frames import ReplyFrames
 from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_SCORED_TOKENS
 from ringserve.protocol.wire import Frame
 from ringserve.request import StructuredOutputsParams
-from ringserve.text.transcript import Transcript
+from ringserve.text.transcript import ROLES, Transcript
 
-_NOT_SAMPLING = {"type", "id", "text", "tool_choice", "response_format", "structured_outputs"}
+_NOT_SAMPLING = {
+    *("type", "id", "text", "recall_tokens"),
+    *("tool_choice", "response_format", "structured_outputs"),
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +35,13 @@ class Command:
     reply: ReplyFrames | None = None  # of a generate or an ask
     status: Frame | None = None  # of the stream when that began
     is_cancelled: bool = False
+    search: "Future[Selection | RingserveError] | None" = None
+    time: float = field(default_factory=time.time)  # when it arrived
+
+    @property
+    def is_read_append(self) -> bool:
+        """Whether it appends text that the model reads."""
+        return isinstance(self.frame, frames.AppendFrame) and not self.frame.recall_only
 
 
 def open_transcript(
@@ -70,10 +82,14 @@ def prepare(
                     '"chat".',
                     param="role",
                 )
+            if frame.recall_only:
+                _check_recall_only(frame, opening)
             if frame.text is None:
                 command.token_ids = inputs.token_array(frame.token_ids or (), "token_ids")
-            elif transcript is None:
-                command.token_ids = _tokenize(inputs, frame.text, is_first)
+            elif transcript is None or frame.recall_only:
+                command.token_ids = _tokenize(
+                    inputs, frame.text, is_first and not frame.recall_only
+                )
             else:
                 ids = transcript.encode(frame.text, frame.role or "user")
                 command.token_ids, command.is_text = inputs.token_array(ids, "text"), True
@@ -90,6 +106,8 @@ def prepare(
             command.queued_tokens = len(command.token_ids)
         case frames.GenerateFrame():
             arrived_at = time.monotonic()
+            if frame.recall_tokens:
+                _require_recall(opening, "recall_tokens")
             if isinstance(frame, frames.AskFrame):
                 command.token_ids = _tokenize(inputs, frame.text, is_first)
                 last_role = "user" if frame.text else last_role
@@ -115,6 +133,21 @@ def prepare(
 def _require_one(frame: frames.ClientFrame, first: str, second: str) -> None:
     if (getattr(frame, first) is None) == (getattr(frame, second) is None):
         raise RequestError(f"{frame.type} takes either {first} or {second}.", param=first)
+
+
+def _require_recall(opening: frames.OpenFrame, param: str) -> None:
+    if not opening.recall:
+        raise RequestError(f"{param} needs a stream that was opened with `recall`.", param=param)
+
+
+def _check_recall_only(frame: frames.AppendFrame, opening: frames.OpenFrame) -> None:
+    _require_recall(opening, "recall_only")
+    for name in ("pin", "logprobs", "tool_call_id"):
+        if getattr(frame, name):
+            message = f"The model does not read a recall_only append, so leave {name} out."
+            raise RequestError(message, param=name)
+    if frame.role not in (None, *ROLES):
+        raise RequestError(f"role must be one of {', '.join(ROLES)}.", param="role")
 
 
 def _tokenize(inputs: InputProcessor, text: str, is_first: bool) -> "array[int]":

@@ -1,5 +1,6 @@
 """A stream's pins by name, within its budget. The core knows a pin by the id of its append."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from ringserve.errors import RequestError
@@ -17,6 +18,10 @@ class Pins:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._pins: dict[int, _Pin] = {}
+
+    @property
+    def core_ids(self) -> Set[int]:
+        return self._pins.keys()
 
     def add(self, frame: AppendFrame, tokens: int, core_id: int) -> int | None:
         """Return the pin of the same name that this one replaces, if there is one."""

@@ -2,6 +2,7 @@
 
 from ringserve.core.messages import Sampled
 from ringserve.frontend.outputs import LOWEST_LOGPROB, OutputProcessor
+from ringserve.frontend.recall.search import Hit
 from ringserve.protocol.wire import Frame
 from ringserve.step import ScoredToken
 from ringserve.text.replies import Content, Event, Reasoning, ToolCall
@@ -12,6 +13,7 @@ class ReplyFrames:
     def __init__(self, processor: OutputProcessor, tokenizer: Tokenizer) -> None:
         self.processor = processor
         self.events: list[Event] = []  # of the latest output
+        self.recalled: list[Hit] = []
         self._tokenizer = tokenizer
         self._content_chars = 0
         # While text is held back, so is the latest token: if the reply ends, it carries that text.
@@ -41,6 +43,10 @@ class ReplyFrames:
         if delta.finish_reason is not None:
             counts = processor.prompt_tokens, processor.completion_tokens
             self._held.append(done_frame(delta.finish_reason, *counts))
+            self._held[-1]["recalled"] = [
+                {"text": hit.passage.text, "time": hit.passage.time, "id": hit.passage.id}
+                for hit in self.recalled
+            ]
             if processor.plan is not None and processor.plan.warnings:
                 self._held[-1]["warnings"] = list(processor.plan.warnings)
         elif processor.parser or processor.text.holding:
@@ -69,4 +75,4 @@ def done_frame(finish_reason: str, prompt_tokens: int = 0, completion_tokens: in
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
     }
-    return {"type": "done", "finish_reason": finish_reason, "usage": usage}
+    return {"type": "done", "finish_reason": finish_reason, "usage": usage, "recalled": []}

@@ -1,7 +1,8 @@
 """An open stream: from its frames to the core's commands, and from the core's outputs to replies.
 
 Commands go to the core at once, which runs them in order. Only those behind a `generate` wait
-here, because the next turn's template tokens and a rewind's length depend on how it ended.
+here, because the next turn's template tokens and a rewind's length depend on how it ended, and
+those that the stream's recall holds back.
 """
 
 import threading
@@ -10,14 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from ringserve.core import messages
 from ringserve.errors import RequestError, RingserveError, safe_error
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.outputs import LOWEST_LOGPROB
+from ringserve.frontend.recall.index import recall_bytes
 from ringserve.frontend.rings import check_spans_are_seen, stream_ring
 from ringserve.frontend.streams.commands import Command, open_transcript, prepare
 from ringserve.frontend.streams.pins import Pins
+from ringserve.frontend.streams.recall import Recall
 from ringserve.frontend.streams.reply_frames import done_frame
 from ringserve.frontend.streams.rewind import RewindLog
 from ringserve.protocol import frames
@@ -48,6 +52,7 @@ class Stream:
             max(sinks, len(token_ids)),
             **frame.model_dump(include={"window", "pin_budget", "archive", "max_rewind"}),
         )
+        recall = engine.config.recall if frame.recall is None else frame.recall
         self.shape = {
             "format": "raw" if transcript is None else "chat",
             "window": ring.window,
@@ -56,13 +61,15 @@ class Stream:
             "archive": ring.archive,
             "max_rewind": frame.max_rewind,
             "kv_bytes": ring.num_blocks(engine.layout) * engine.layout.block_bytes,
+            "recall": recall,
+            "recall_bytes": recall_bytes(recall),
         }
         self.position = len(token_ids)  # as of the latest reply
         self.evicted = 0
         self.queued_tokens = 0
         self._engine = engine
         self._listener = listener
-        self._opening = frame
+        self._opening = frame.model_copy(update={"recall": recall})
         self._transcript = transcript  # as it opened, for preparing commands on any thread
         self._turns = Turns(transcript, ring.reach(engine.layout)) if transcript else None
         self._last_role = "user"  # of the latest append, unless a generate was submitted since
@@ -74,7 +81,14 @@ class Stream:
         self._queue: deque[Command] = deque()
         self._barrier: Command | None = None  # the generate or close that the queue waits for
         self._end: RingserveError | None = None  # what later commands get
+        self._recall: Recall | None = None
         engine.streams.take()
+        try:
+            if recall:
+                self._recall = Recall(engine, recall, ring, frame.max_rewind, self._wake)
+        except BaseException:
+            engine.streams.give_back()
+            raise
         id, self._id = engine.core.new_ids(2)
         opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, owner)
         engine.core.call(opening, {self._id: self._receive}).result()
@@ -83,9 +97,9 @@ class Stream:
         """Queue a command. An unreadable frame is queued too, so that its error is in order."""
         command = Command(id, self._engine.core.new_ids().start, frame)
         try:
-            state = self._transcript, self._last_role, self._is_empty
+            state = self._transcript, self._last_role, self._is_first()
             prepare(command, self._engine, self._opening, *state)
-            if isinstance(frame, frames.AppendFrame):
+            if isinstance(frame, frames.AppendFrame) and not frame.recall_only:
                 self._last_role = frame.role or "user"
             elif type(frame) is frames.GenerateFrame:
                 self._last_role = "user"
@@ -105,6 +119,7 @@ class Stream:
                     if command in self._queue:
                         self._queue.remove(command)
                         self._reply(command, done_frame("cancelled") | self._status())
+                        self._dispatch()
                     return
 
     def pause(self, paused: bool) -> None:
@@ -120,11 +135,35 @@ class Stream:
             self._shut(RequestError("The stream was erased; open another.", code="erased"))
         command = messages.CloseStream(self._engine.core.new_ids().start, self._id, at_once=True)
         # An engine that has stopped refuses the command, but zeroes everything as it stops.
-        self._engine.core.send(command, {command.id: lambda *_: erased.set_result(None)})
+        send = partial(
+            self._engine.core.send, command, {command.id: lambda *_: erased.set_result(None)}
+        )
+        if self._recall is None:
+            send()
+        else:
+            self._recall.close().add_done_callback(lambda _: send())
         return erased
 
+    def _is_first(self) -> bool:
+        """Whether no text comes before a command that is submitted now."""
+        with self._lock:
+            return self._is_empty and not any(
+                each.is_read_append and each.token_ids for each in self._queue
+            )
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._dispatch()
+
+    def _is_held(self, command: Command) -> bool:
+        if self._recall is None:
+            return False
+        transcript = self._turns and self._turns.transcript
+        state = self._sent.values(), self.position, self._pins.core_ids, transcript
+        return self._recall.holds(command, *state)
+
     def _dispatch(self) -> None:
-        while self._queue and self._barrier is None:
+        while self._queue and self._barrier is None and not self._is_held(self._queue[0]):
             command = self._queue.popleft()
             if self._end is not None and not isinstance(command.frame, frames.CloseFrame):
                 self._refuse(command, self._end)
@@ -140,7 +179,7 @@ class Stream:
     def _translate(self, command: Command) -> messages.StreamCommand:
         frame, ids = command.frame, (command.core_id, self._id)
         match frame:
-            case frames.AppendFrame():
+            case frames.AppendFrame(recall_only=False):
                 return self._append(command, frame)
             case frames.GenerateFrame():
                 return self._generate(command, isinstance(frame, frames.AskFrame))
@@ -192,6 +231,8 @@ class Stream:
     def _generate(self, command: Command, is_ask: bool) -> messages.Generate:
         assert command.reply is not None
         prompt, params = command.token_ids, command.reply.processor.params
+        if self._recall is not None:
+            prompt = self._recall.question(command, is_raw=self._turns is None)
         if self._turns is not None:
             # With no question, this is the generation prompt.
             prompt = self._turns.transcript.ask(prompt)
@@ -229,6 +270,8 @@ class Stream:
                 if command is self._barrier:
                     self._barrier = None
                     self._dispatch()
+                elif self._recall is not None and isinstance(output, messages.Done):
+                    self._dispatch()  # a search may have waited for this command
 
     def _answer(self, command: Command, output: messages.Output, now: float) -> bool:
         """Send the replies for one output, and say whether it was the command's last."""
@@ -246,6 +289,8 @@ class Stream:
                         self._rewind_log.add(command.reply.num_chars)
                     if self._turns is not None:
                         self._turns.add_to_reply(token_id, command.reply.events)
+                    if self._recall is not None:
+                        self._recall.add_to_reply(command, token_id, bool(output.finish_reason))
                 if output.finish_reason is not None:
                     replies[-1] |= self._status() if is_generate else command.status
                 for reply in replies:
@@ -258,6 +303,8 @@ class Stream:
                     self._rewind_log = RewindLog(self._opening.max_rewind)
                     if self._turns is not None and (plan := command.reply.processor.plan):
                         self._turns.start_reply(plan.reasoning_syntax)
+                    if self._recall is not None:
+                        self._recall.reply_started(command, self.position, self._turns is None)
                 return False
             case _ if isinstance(frame, frames.CloseFrame):
                 del self._sent[command.core_id]
@@ -271,6 +318,8 @@ class Stream:
             case messages.Done():
                 self.position, self.evicted = output.position, output.evicted_tokens
                 self.queued_tokens -= command.queued_tokens
+                if self._recall is not None:
+                    self._recall.answered(command, output.position)
                 self._reply(command, self._done(frame, output))
         return True
 
@@ -306,6 +355,8 @@ class Stream:
         """Answer each command that is left with the error, but for a close after a failure."""
         if self._end is None:
             self._end = error
+            if self._recall is not None:
+                self._recall.close()
             for command in reversed(self._sent.values()):
                 command.core_id = self._engine.core.new_ids().start  # a close is sent again
                 self._queue.appendleft(command)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ringserve.privacy.verify.probe import Probe, Secret, UnexpectedReplyError, read_reply
+from ringserve.privacy.verify.probe import Probe, Secret, Socket, UnexpectedReplyError, read_reply
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ENDLESS = {"window": 32, "max_tokens": 400_000, "ignore_eos": True}
@@ -117,6 +117,30 @@ def stream_erased(probe: Probe, secret: Secret) -> None:
     stream.wait_for("error")
 
 
+def recall_closed(probe: Probe, secret: Secret) -> None:
+    _stream_with_recall(probe, secret).call("close", "closed")
+
+
+def recall_erased(probe: Probe, secret: Secret) -> None:
+    stream = _stream_with_recall(probe, secret)
+    stream.send("append", text=f"{secret.text}\n" * 4000, recall_only=True)  # still being indexed
+    read_reply(probe.send("DELETE", f"/v1/streams?user={secret.word}"))
+    stream.wait_for("error")
+
+
+def _stream_with_recall(probe: Probe, secret: Secret) -> Socket:
+    """The secret fills an index several times over, and comes back out of it."""
+    stream = probe.socket()
+    stream.open(format="raw", window=256, recall=2000, user=secret.word)
+    lines = "".join(f"{secret.text}{wide}\n" for wide in ("", *_WIDER)) * 100
+    stream.call("append", "appended", text=lines, recall_only=True, id=secret.word)
+    stream.call("append", "appended", text=secret.word)
+    for kind, fields in (("ask", {"text": secret.word}), ("generate", {})):
+        if not stream.call(kind, "done", max_tokens=2, recall_tokens=100, **fields)["recalled"]:
+            raise UnexpectedReplyError("The stream did not recall the secret.")
+    return stream
+
+
 def stream_expired(probe: Probe, secret: Secret) -> None:
     stream = probe.socket()
     stream.open(format="raw")
@@ -170,6 +194,8 @@ PATHS: dict[str, Path] = {
     "stream, closed": stream_closed,
     "stream with a system prompt and a tool": chat_stream,
     "stream, erased": stream_erased,
+    "recall's index, closed": recall_closed,
+    "recall's index, erased": recall_erased,
     "stream, expired": stream_expired,
     "streams, refused": stream_refused,
 }
