@@ -137,7 +137,7 @@ def test_the_oldest_go_first_and_the_passages_are_the_whole_state():
     for line in itertools.islice(ticks(), 0, 9000, 300):
         here, there = ([hit.passage for hit in search(each, line)] for each in (index, moved))
         assert here == there != []
-    assert matches(index, next(ticks()).split()[-1])[0] != next(ticks()).strip()
+    assert next(ticks()).strip() not in matches(index, next(ticks()))
 
 
 def word(rng, length, letters=string.ascii_lowercase):

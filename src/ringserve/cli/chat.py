@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     terminal = Terminal()
     interactive = sys.stdin.isatty()
     lines = _typed_lines() if interactive else _piped_lines(args.encoding, terminal)
-    with open_stream(args, terminal.notice, "chat") as stream:
+    with open_stream(args, terminal.notice, format="chat") as stream:
         if interactive:
             terminal.notice(f"The model sees the last {stream.info.window:,} tokens. Try /help.")
         chat = Chat(stream, terminal, sampling(args))
@@ -84,6 +84,7 @@ class Chat:
             reply = self._terminal.follow(generation)
         finally:
             signal.signal(signal.SIGINT, previous)
+        self._terminal.show_recalled(reply)
         ending = {"length": " | cut at --max-tokens", "cancelled": " | stopped"}
         status = self._terminal.status(self._stream) + ending.get(reply.finish_reason, "")
         self._terminal.notice(f"[{status}]")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
-from typing import Literal
+from typing import Unpack
 
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.cli.lines import encoding_name
@@ -15,7 +15,8 @@ from ringserve.client import GenerateOptions, OpenOptions, Rebuilt, Stream, conn
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 
-_STREAM_FLAGS = ("window", "attention_sinks", "seed")  # the engine's flags that a server takes too
+# The engine's flags that a server takes too.
+_STREAM_FLAGS = ("window", "attention_sinks", "recall", "seed")
 
 
 def add_stream_flags(
@@ -42,7 +43,7 @@ def add_stream_flags(
         help="of piped input (default: UTF-8, UTF-16 or UTF-32, as its first bytes show)",
     )
     add_engine_flags(parser)
-    parser.set_defaults(attention_sinks=None)  # so that a server's own default holds
+    parser.set_defaults(attention_sinks=None, recall=None)  # so that a server's own defaults hold
 
 
 def check_input(args: argparse.Namespace) -> None:
@@ -61,15 +62,16 @@ def sampling(args: argparse.Namespace) -> GenerateOptions:
 
 @contextmanager
 def open_stream(
-    args: argparse.Namespace, notice: Callable[[str], None], format: Literal["chat"] | None = None
+    args: argparse.Namespace, notice: Callable[[str], None], **more: Unpack[OpenOptions]
 ) -> Iterator[Stream]:
     options: OpenOptions = {
-        "format": format,
         "system": args.system,
         "window": args.window,
         "attention_sinks": args.attention_sinks,
+        "recall": args.recall,
+        **more,
     }
-    config = replace(engine_config(args), attention_sinks=EngineConfig.attention_sinks)
+    config = replace(engine_config(args), attention_sinks=EngineConfig.attention_sinks, recall=0)
     if args.url is not None:
         _refuse_engine_flags(config)
 

@@ -4,6 +4,7 @@ import io
 import shutil
 import sys
 import time
+from datetime import datetime
 
 from ringserve.cli.lines import printable
 from ringserve.client import Generation, Reply, Stream
@@ -23,6 +24,11 @@ class Terminal:
     def notice(self, text: str) -> None:
         self.clear_status()
         print(text, file=sys.stderr, flush=True)
+
+    def show_recalled(self, reply: Reply) -> None:
+        for passage in reply.recalled:
+            arrived = datetime.fromtimestamp(passage.time)
+            self.notice(f"[recalled from {arrived:%H:%M:%S}] {printable(passage.text)}")
 
     def status(self, stream: Stream) -> str:
         speed = "" if self.ms_per_token is None else f" | {self.ms_per_token:.1f} ms/token"

@@ -3,7 +3,16 @@
 from ringserve.client.async_stream import AsyncGeneration, AsyncStream, connect_async
 from ringserve.client.errors import ConnectionFailedError, StreamEndedError, StreamError
 from ringserve.client.options import AppendOptions, ConnectOptions, GenerateOptions, OpenOptions
-from ringserve.client.results import Appended, Rebuilt, Reply, StreamInfo, Token, ToolCall, Usage
+from ringserve.client.results import (
+    Appended,
+    Rebuilt,
+    Recalled,
+    Reply,
+    StreamInfo,
+    Token,
+    ToolCall,
+    Usage,
+)
 from ringserve.client.stream import Generation, Stream, connect
 
 __all__ = [
@@ -17,6 +26,7 @@ __all__ = [
     "Generation",
     "OpenOptions",
     "Rebuilt",
+    "Recalled",
     "Reply",
     "Stream",
     "StreamEndedError",

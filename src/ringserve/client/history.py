@@ -56,11 +56,13 @@ class History:
         """Note a command that moved the stream's position by `growth`."""
         frame = command.frame
         match frame["type"]:
-            case "append":
+            case "append" if not frame.get("recall_only"):
                 if isinstance(frame.get("pin"), str):
                     self._unpin(frame["pin"])
                 append = {name: value for name, value in frame.items() if name != "logprobs"}
-                self._add(_Span(append, growth))
+                # The position may even fall, if the template drops earlier reasoning.
+                has_content = frame.get("text") or frame.get("token_ids")
+                self._add(_Span(append, max(growth, 1) if has_content else growth))
             case "generate":
                 token_texts = [token.text for token in command.tokens[-self._longest_reply :]]
                 # An append cannot hold the template's markers, so tool calls go back as plain JSON.

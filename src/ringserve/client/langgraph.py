@@ -4,6 +4,7 @@ import asyncio
 import json
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import asdict
 from operator import itemgetter
 from typing import Any, Literal, Self, cast
 
@@ -53,6 +54,8 @@ class ChatRingserve(BaseChatModel):
     url: str = DEFAULT_URL
     api_key: SecretStr | None = None
     window: int | None = None
+    recall: int | None = None
+    """Tokens of each thread that stay searchable after they have left the window."""
     max_threads: int = Field(default=8, ge=1)
     """Streams kept open. Past it, the one that was used least recently is closed."""
     connect_options: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -63,15 +66,15 @@ class ChatRingserve(BaseChatModel):
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
+    recall_tokens: int | None = None
 
     _threads: StreamPool = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         key = self.api_key.get_secret_value() if self.api_key else None
-        options = cast(
-            ConnectOptions, {"api_key": key, "window": self.window} | self.connect_options
-        )
+        given = {"api_key": key, "window": self.window, "recall": self.recall}
+        options = cast(ConnectOptions, given | self.connect_options)
         write_calls = _hermes_calls if self.call_format == "hermes" else _json_calls
         self._threads = StreamPool(self.url, options, self.max_threads, write_calls)
 
@@ -222,7 +225,7 @@ class ChatRingserve(BaseChatModel):
     def _conversation(
         self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any]
     ) -> ThreadRequest:
-        defaults = ("max_tokens", "temperature", "top_p", "seed")
+        defaults = ("max_tokens", "temperature", "top_p", "seed", "recall_tokens")
         options: dict[str, Any] = {name: getattr(self, name) for name in defaults}
         options |= {"stop": stop} | _with_thread(None, kwargs)
         thread_id, tools = options.pop("thread_id"), options.pop("tools", None)
@@ -323,6 +326,7 @@ def _last_chunk(answer: ThreadReply) -> ChatGenerationChunk:
             "stream_id": answer.stream_id,
             "position": reply.position,
             "evicted": reply.evicted,
+            "recalled": list(map(asdict, reply.recalled)),
             "sent_messages": answer.sent_messages,
         },
     )

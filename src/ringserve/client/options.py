@@ -16,6 +16,7 @@ class OpenOptions(TypedDict, total=False):
     attention_sinks: int | None
     pin_budget: int | None
     archive: int | None
+    recall: int | None
     max_rewind: int | None
     user: str | None
 
@@ -35,6 +36,7 @@ class AppendOptions(TypedDict, total=False):
     role: str | None
     tool_call_id: str | None
     pin: bool | str | None
+    recall_only: bool | None
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -58,3 +60,4 @@ class GenerateOptions(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     structured_outputs: Mapping[str, Any] | None
     tool_choice: str | Mapping[str, Any] | None
+    recall_tokens: int | None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringserve.client.errors import StreamError
-from ringserve.client.results import Reply, Token, ToolCall, Usage
+from ringserve.client.results import Recalled, Reply, Token, ToolCall, Usage
 from ringserve.protocol import wire
 from ringserve.protocol.wire import Frame
 
@@ -104,4 +104,9 @@ class PendingCommand:
             evicted=done["evicted"],
             kv_bytes=done["kv_bytes"],
             usage=Usage(usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]),
+            recalled=[
+                Recalled(each["text"], each["time"], each["id"])
+                for each in done.get("recalled", ())
+            ],
+            warnings=done.get("warnings", []),
         )

@@ -19,6 +19,8 @@ class StreamInfo:
     max_rewind: int
     kv_bytes: int
     limits: Mapping[str, float]
+    recall: int = 0
+    recall_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,15 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Recalled:
+    """A passage of earlier text that the model was given."""
+
+    text: str
+    time: float  # the Unix time at which its command reached the server
+    id: int  # as in `Appended`
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """A finished generate or ask."""
 
@@ -66,6 +77,8 @@ class Reply:
     evicted: int
     kv_bytes: int
     usage: Usage
+    recalled: Sequence[Recalled] = ()  # in the order given
+    warnings: Sequence[str] = ()  # what a schema asks for that its grammar cannot enforce
 
     @property
     def token_ids(self) -> list[int]:

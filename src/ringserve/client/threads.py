@@ -172,7 +172,7 @@ async def _continues(thread: _Thread, request: ThreadRequest) -> bool:
     if thread.digest != _digest(request.open_options, held):
         return False
     try:
-        await thread.stream.ask("", max_tokens=0)
+        await thread.stream.ask("", max_tokens=0, recall_tokens=0)
     except StreamEndedError as error:
         if error.code == "erased":  # resending the text would silently undo the erasure
             raise

@@ -16,7 +16,8 @@ MAX_UNREAD_TOKENS = 1024  # past it, replies go unacknowledged, which pauses the
 
 
 def _read_info(opened: Frame) -> StreamInfo:
-    return StreamInfo(*(opened[field.name] for field in dataclasses.fields(StreamInfo)))
+    names = (field.name for field in dataclasses.fields(StreamInfo))
+    return StreamInfo(**{name: opened[name] for name in names if name in opened})
 
 
 class CommandTracker:

@@ -34,7 +34,7 @@ _REQUEST_BUCKETS = (
 # vLLM's stop at the model's length, which does not bound a request with a window.
 _TOKEN_BUCKETS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _REFUSALS = (
-    *("queue_full", "max_streams", "kv_cache", "key_limit", "connections", "input_bytes"),
+    *("queue_full", "max_streams", "kv_cache", "recall", "key_limit", "connections", "input_bytes"),
     *("draining", "audit_unavailable", "engine_failed", "other"),
 )
 _FINISH_LABELS = {"stop": "stop", "length": "length", "cancelled": "abort"}

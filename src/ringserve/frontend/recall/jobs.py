@@ -9,7 +9,7 @@ Job = Iterator[None]  # it yields after every few milliseconds of work, and rais
 
 
 class JobQueue:
-    """After each part of a job the stream goes to the back of the line, so none holds up another."""
+    """After each part of a job, the stream goes behind the others that wait for a thread."""
 
     def __init__(self, threads: Executor) -> None:
         self._threads = threads

@@ -85,7 +85,7 @@ def _postings(index: PassageIndex, question: str) -> list[tuple[Rows, float]]:
 
 
 def _probe(index: PassageIndex, question: str) -> list[tuple[float, str, Rows]]:
-    """Each term's newest rows, and its count as they suggest. A long question's last words count."""
+    """Each term's newest rows, and the count that they suggest. Later words come first."""
     probes: dict[str, Rows] = {}
     for forms in reversed(query_terms(question)):
         for term in forms:

@@ -51,6 +51,7 @@ class RecallService:
                     "Open streams hold the memory that this recall needs (--recall-memory-bytes). "
                     "Close one, ask for a smaller recall, or retry later.",
                     retry_after=5,
+                    reason="recall",
                 )
             self.free_bytes -= recall_bytes(num_tokens)
 

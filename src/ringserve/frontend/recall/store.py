@@ -104,3 +104,4 @@ class RecallStore:
         yield  # the thread wipes its stack in between
         closed.set_result(None)
         self._progressed()
+        self._progressed = lambda: None  # a cycle would keep the stream, and its pins' names

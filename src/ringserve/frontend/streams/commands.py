@@ -99,9 +99,9 @@ def prepare(
                     "send it in parts.",
                     param="logprobs",
                 )
-            # The array is far smaller. Only a tool's result may have to be written again.
+            # The array is far smaller. A tool's or an assistant's text may be written again.
             frame.token_ids = None
-            if frame.role != "tool" or frame.pin is not False:
+            if frame.role not in ("tool", "assistant") or frame.pin is not False:
                 frame.text = None
             command.queued_tokens = len(command.token_ids)
         case frames.GenerateFrame():

@@ -80,7 +80,7 @@ class Recall:
 
     def question(self, command: Command, is_raw: bool) -> "array[int]":
         """The command's question, with the recalled passages before it."""
-        found = command.search and command.search.result()
+        found = command.search.result() if command.search else None
         if isinstance(found, RingserveError):
             raise found
         if found is None or not found.hits:

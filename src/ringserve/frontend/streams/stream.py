@@ -158,7 +158,7 @@ class Stream:
     def _is_held(self, command: Command) -> bool:
         if self._recall is None:
             return False
-        transcript = self._turns and self._turns.transcript
+        transcript = self._turns.transcript if self._turns else None
         state = self._sent.values(), self.position, self._pins.core_ids, transcript
         return self._recall.holds(command, *state)
 
