@@ -12,7 +12,13 @@ import torch
 import triton
 
 from ringserve.backends.cuda.kernels.decode_attention import specialize
-from ringserve.backends.cuda.nvrtc import CudaKernel, CudaLaunch, LoadedKernel, compile_cubin
+from ringserve.backends.cuda.nvrtc import (
+    CudaKernel,
+    CudaLaunch,
+    LoadedKernel,
+    compile_cubin,
+    load_nvrtc,
+)
 from tests.backends.cuda.emulator import HOST
 from tests.backends.cuda.subjects import interpreter_only, packages_with
 
@@ -39,12 +45,11 @@ def test_the_driver_gets_what_its_header_declares(tmp_path):
         LoadedKernel(driver, replace(kernel, name=""), b"")
 
 
-@pytest.fixture(scope="module")
-def nvrtc():
+@pytest.fixture
+def nvrtc(monkeypatch):
     """The release that torch 2.11 for CUDA 13 brings."""
-    folder = packages_with("nvidia-cuda-nvrtc==13.0.88")
-    ctypes.CDLL(next(folder.rglob("libnvrtc-builtins.so*")))
-    return ctypes.CDLL(next(folder.rglob("libnvrtc.so*")))
+    monkeypatch.syspath_prepend(packages_with("nvidia-cuda-nvrtc==13.0.88"))
+    return load_nvrtc("13.0")
 
 
 def cuobjdump(cubin, option):
@@ -77,6 +82,8 @@ def test_the_machine_code(nvrtc, tmp_path, cache, head_size, capability):
     matmul = "HMMA.16816.F32.BF16" if cache == "bfloat16" else "HMMA.16816.F32"
     assert re.findall(r"HMMA\S*", code) == [matmul] * (head_size // 4)
     assert ("E4M3" in code) == (cache == "fp8" and capability == 90)
+    assert not re.search(r"LDG\S*CONSTANT", code), "such a load may move above the wait"
+    assert not re.search(r" (LD|ST)\.", code), "an access does not know its address space"
     assert ("ACQBULK" in code and "PREEXIT" in code) == (capability == 90)  # dependent launch
 
 

@@ -161,6 +161,14 @@ def test_triton_serves_in_place_of_a_fast_path_that_fails(monkeypatch, caplog, n
     assert "Triton decode attention, Triton prefill" in backend.description
 
 
+def test_triton_serves_if_there_is_no_room_to_time_the_other(monkeypatch, caplog):
+    only(monkeypatch, "cuda_decode")
+    monkeypatch.setattr(startup, "run_check", lambda *_: None)
+    monkeypatch.setattr(startup, "attention_seconds", refuse)
+    assert "Triton decode" in checked_backend(BF16, open_device()).description
+    assert "Timing CUDA C++ decode attention raised RuntimeError" in caplog.text
+
+
 def test_a_failure_that_ends_the_context_names_the_way_round_it(monkeypatch):
     only(monkeypatch, "cuda_decode")
     device = open_device()

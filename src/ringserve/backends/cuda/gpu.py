@@ -10,7 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ringserve.backends.cuda.nvrtc import CudaKernel, CudaLaunch, LoadedKernel, compile_cubin
+from ringserve.backends.cuda.nvrtc import (
+    CudaKernel,
+    CudaLaunch,
+    LoadedKernel,
+    compile_cubin,
+    load_nvrtc,
+)
 from ringserve.errors import StartupError
 
 Call = Callable[[], object]  # queues work on the device
@@ -165,9 +171,7 @@ class Gpu:
     def launch_cuda(self, launch: CudaLaunch) -> None:
         kernel = launch.kernel
         if kernel not in self._kernels:
-            # torch has loaded both libraries, so their names are enough.
-            nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).split('.')[0]}")
-            cubin = compile_cubin(nvrtc, kernel, self.gpu.capability)
+            cubin = compile_cubin(load_nvrtc(str(torch.version.cuda)), kernel, self.gpu.capability)
             self._kernels[kernel] = LoadedKernel(ctypes.CDLL("libcuda.so.1"), kernel, cubin)
         self._kernels[kernel].launch(launch, torch.cuda.current_stream().cuda_stream)
 

@@ -5,6 +5,7 @@ torch has helpers of its own for this, but they are private and need the CUDA to
 
 import ctypes
 import struct
+import sys
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
@@ -50,6 +51,17 @@ class CudaLaunch:
         layout = "".join({int: "i", float: "f"}.get(type(field), "P") for field in fields)
         values = (field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields)
         return struct.pack(f"{layout}0P", *values)  # "0P" pads the end as C does
+
+
+def load_nvrtc(cuda_version: str) -> ctypes.CDLL:
+    """From NVIDIA's wheel, which torch's wheels depend on, or else from the system."""
+    name = f"libnvrtc.so.{cuda_version.split('.')[0]}"
+    for folder in sys.path:
+        for library in Path(folder).glob(f"nvidia/*/lib/{name}"):
+            for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+                ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and would not find it
+            return ctypes.CDLL(str(library))
+    return ctypes.CDLL(name)
 
 
 def compile_cubin(nvrtc: ctypes.CDLL, kernel: CudaKernel, capability: int) -> bytes:

@@ -182,8 +182,8 @@ class CudaOperators:
         return target
 
     def select_rows(self, x: Activations) -> Activations:
-        most, width = self._resources.options.max_logits_requests, x.tensor.shape[1]
-        kept = self._workspace.rows(self.shape.logits_requests, most, width, x.tensor.dtype)
+        limit, width = self._resources.options.max_logits_requests, x.tensor.shape[1]
+        kept = self._workspace.rows(self.shape.logits_requests, limit, width, x.tensor.dtype)
         kept.for_logits = True
         chosen = self._workspace.inputs[self.sections.logits_requests][:: int(REQUEST_SIZE)]
         self.calls.append(rows.gather(x.tensor, chosen, kept.tensor))
@@ -270,8 +270,8 @@ class CudaOperators:
         return tiling
 
     def _token_rows(self, width: int) -> Activations:
-        most = self._resources.options.max_tokens
-        return self._workspace.rows(self.shape.tokens, most, width, torch.float32)
+        limit = self._resources.options.max_tokens
+        return self._workspace.rows(self.shape.tokens, limit, width, torch.float32)
 
     def _like(
         self, x: Activations, width: int | None = None, dtype: torch.dtype | None = None

@@ -67,8 +67,8 @@ class BatchShapes:
     def for_warming_up(self, rotary: tuple[int, ...]) -> list[BatchShape]:
         """Between them they need every buffer, every compiled kernel and every graph."""
         counts = range(max(self._max_graph_tokens, min(64, self._options.max_tokens)), 0, -1)
-        most = self._options.max_logits_requests
-        shapes = (self.fit([1] * count, min(count, most), rotary) for count in counts)
+        limit = self._options.max_logits_requests
+        shapes = (self.fit([1] * count, min(count, limit), rotary) for count in counts)
         return [self.largest(rotary), *dict.fromkeys(shapes)]
 
 

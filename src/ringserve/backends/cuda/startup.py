@@ -77,13 +77,7 @@ def checked_backend(options: BackendOptions, device: Device) -> Backend:
         _report(device, failure, "Running as --enforce-eager", "Use --enforce-eager")
         options = replace(options, enforce_eager=True)
     for name in wanted:
-        path, faster = FAST_PATHS[name], replace(choices, **{name: True})  # type: ignore[arg-type]
-        forced = name == "cuda_decode" and options.attention_backend == "cuda"
-        if symptom := run_check(path.check, options, device, faster):
-            remedy = f"Set {DISABLE_VARIABLE}={name}"
-            _report(device, f"{path.description} {symptom}", "Serving without it", remedy)
-        elif forced or _is_faster(path, options, device, faster, choices):
-            choices = faster
+        choices = _try_fast_path(name, options, device, choices)
     device.memory()  # returns what the checks and timings took to the driver
     return CudaBackend(options, device, choices)
 
@@ -113,31 +107,44 @@ def wanted_fast_paths(options: BackendOptions, device: Device) -> list[str]:
     return [name for name in FAST_PATHS if possible[name] and name not in disabled]
 
 
-def _is_faster(
-    path: FastPath, options: BackendOptions, device: Device, new: KernelChoices, old: KernelChoices
-) -> bool:
-    """Whether the product of its ratios of time over all loads is at most 1."""
+def _try_fast_path(
+    name: str, options: BackendOptions, device: Device, choices: KernelChoices
+) -> KernelChoices:
+    """Return `choices`, with this switch on if it is right and not slower."""
+    path, switched = FAST_PATHS[name], replace(choices, **{name: True})  # type: ignore[arg-type]
+    remedy = f"Set {DISABLE_VARIABLE}={name}"
+    if symptom := run_check(path.check, options, device, switched):
+        _report(device, f"{path.description} {symptom}", "Serving without it", remedy)
+        return choices
+    if name == "cuda_decode" and options.attention_backend == "cuda":
+        return switched
 
-    def seconds(choices: KernelChoices, load: AttentionLoad) -> float:
+    def seconds(timed: KernelChoices, load: AttentionLoad) -> float:
         load = replace(load, tokens=min(load.tokens, options.max_tokens))
         try:
-            return attention_seconds(options, device, choices, load)
+            return attention_seconds(options, device, timed, load)
         finally:
             gc.collect()  # its graph must go now, and not in the middle of a later capture
 
     try:
-        return math.prod(seconds(new, load) / seconds(old, load) for load in path.loads) <= 1
-    except Exception as error:  # such as too little free memory; Triton has passed its check
-        logger.warning(
-            "Timing %s raised %s, so Triton serves.", path.description, type(error).__name__
-        )
-        return False
+        ratio = math.prod(seconds(switched, load) / seconds(choices, load) for load in path.loads)
+    except Exception as error:  # such as too little free memory
+        message = f"Timing {path.description} raised {type(error).__name__}."
+        _require_context(device, message, remedy)
+        logger.warning("%s Serving without it.", message)
+        return choices
+    return switched if ratio <= 1 else choices
 
 
 def _report(device: Device, failure: str, instead: str, remedy: str) -> None:
     message = f"GPU SELF-CHECK FAILED on {device.gpu.name}: {failure}."
+    _require_context(device, message, remedy)
+    logger.error("%s %s. Run `make test-gpu` for details.", message, instead)
+
+
+def _require_context(device: Device, message: str, remedy: str) -> None:
+    """After an illegal memory access, CUDA refuses every call of this process."""
     try:
         device.memory()
-    except RuntimeError:  # after an illegal access, CUDA refuses every call of this process
+    except RuntimeError:
         raise StartupError(f"{message} That has ended the CUDA context. {remedy}.") from None
-    logger.error("%s %s. Run `make test-gpu` for details.", message, instead)
