@@ -64,6 +64,7 @@ def test_truncated_weights(folder, kept):
         ({"model_type": "glm4_moe", "n_group": 3}, "n_group"),
         ({"model_type": "sarvam_moe", "score_function": "softmax"}, "score_function"),
         ({"model_type": "deepseek_v3"}, "'deepseek_v3'"),
+        ({"model_type": "qwen3", "use_qk_norm": False}, "use_qk_norm"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
         ({"model_type": "llava", "vision_config": {}}, "images"),

@@ -29,7 +29,7 @@ _HARMLESS = re.compile(
     | unsloth_.* | task_specific_params | max_length | hidden_act | activation | type
     | max_window_layers | sliding_window | sliding_window_size | use_sliding_window
     | context_window_size | prefill_chunk_size | attention_sink_size | initial_context_length
-    | experts_per_token | intermediate_size | vocab_size_per_layer_input | use_qk_norm
+    | experts_per_token | intermediate_size | vocab_size_per_layer_input
     | full_attn_mod | interpolate_factor | num_global_key_value_heads | topk_group
     """,
     re.VERBOSE,

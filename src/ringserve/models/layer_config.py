@@ -152,9 +152,15 @@ def _read_attention(
         soft_cap=config.optional_number("attn_logit_softcapping"),
         qkv_bias=bool(bias) or family.qkv_bias,
         output_bias=bool(bias) and family.output_bias,
-        head_norms=family.head_norms or _is_on(config, family, "use_qk_norm"),
+        head_norms=_has_head_norms(config, family),
         keys_as_values=layer_type == _FULL and _is_on(config, family, "attention_k_eq_v"),
     )
+
+
+def _has_head_norms(config: Settings, family: Family) -> bool:
+    if family.head_norms and not config.get("use_qk_norm", True):
+        raise config.invalid("use_qk_norm", "true in this family")
+    return family.head_norms or _is_on(config, family, "use_qk_norm")
 
 
 def _is_on(config: Settings, family: Family, key: str) -> bool:
