@@ -1,7 +1,12 @@
 """The published chat templates in ../shared/data, against Transformers."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 
+from ringserve.errors import RequestError
 from ringserve.text.replies import plan_reply
 from ringserve.text.template_traits import end_of_calls
 from ringserve.text.tokenizer import Tokenizer
@@ -180,3 +185,21 @@ def test_a_result_may_follow_a_call_that_was_appended_as_text(tokenizer):
     stream.append("tool", RESULT["content"], RESULT["tool_call_id"])
     wanted = shown(tokenizer, http(tokenizer, [ASKED, calling(PUNE), RESULT], [WEATHER]))
     assert shown(tokenizer, stream.prompt()).endswith(wanted[wanted.rindex("temp") - 12 :])
+
+
+def test_rendering_leaves_the_text_in_no_reference_cycle(tokenizer):
+    class Text(str):
+        """A string that can be watched."""
+
+    for role in ("user", "assistant"):  # some templates refuse the second
+        text = Text("private")
+        watched = weakref.ref(text)
+        tool = {"type": "function", "function": {**WEATHER["function"], "description": text}}
+        gc.disable()
+        try:
+            with contextlib.suppress(RequestError):
+                tokenizer.chat_template.render([say("system", text), say(role, text)], [tool], True)
+            del text, tool
+            assert watched() is None
+        finally:
+            gc.enable()

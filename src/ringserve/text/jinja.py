@@ -31,14 +31,19 @@ class Template:
             ) from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        context = self._compiled.new_context(dict(variables))
         try:
-            return self._compiled.render(variables)
+            return "".join(self._compiled.root_render_func(context))
         except _Refusal as refusal:
             # A reason that the template did not spell out itself may quote the user.
             reason = str(refusal) if str(refusal) in self.source else "check their roles and order"
             problem = f"refuses these messages: {reason.rstrip('.')}"
         except Exception as error:  # a template is a program, and can fail in any way
             problem = f"failed on these messages ({type(error).__name__}); check their fields"
+        finally:
+            # Macros and the context refer to each other, and that cycle must not keep users' text.
+            context.vars.clear()
+            context.parent.clear()
         raise RequestError(f"The model's chat template {problem}.", param="messages")
 
 
