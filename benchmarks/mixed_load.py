@@ -152,7 +152,7 @@ async def erasure(_seconds: float, flags: list[str]) -> None:
                 for stream in streams[-20:]:
                     began = time.perf_counter()
                     (
-                        await http.delete(f"{server.url}/v1/streams/{stream.stream_id}")
+                        await http.delete(f"{server.url}/v1/streams/{stream.info.stream_id}")
                     ).raise_for_status()
                     erasures.append(time.perf_counter() - began)
                     await asyncio.sleep(0.1)
