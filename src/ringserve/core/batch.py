@@ -74,7 +74,7 @@ class InFlightBatch:
         self.step = step = Step(scheduler.pool.take_edits())
         self._scheduler = scheduler
         self._failures: dict[Sequence, RingserveError] = {}
-        self._firsts = [0]  # the index of each sequence's first logits request
+        self._ends: list[int] = []  # where each sequence's logits requests end
         row, requests = 0, step.logits_requests
         for each in scheduled:
             sequence, scored = each.sequence, each.scored
@@ -93,7 +93,7 @@ class InFlightBatch:
                     self._failures[sequence] = safe_error(error)
                     requests.append(LogitsRequest(row - 1, SamplingMetadata()))
                 row += len(each.draft)
-            self._firsts.append(len(requests))
+            self._ends.append(len(requests))
             step.chunks += each.chunks
 
     def placeholders(self) -> dict[Sequence, int] | None:
@@ -103,7 +103,7 @@ class InFlightBatch:
         this step is to be waited for: it has a draft or a partial prefill, or half would sit out.
         """
         places, sitting_out = {}, 0
-        for each, end in zip(self.scheduled, self._firsts[1:], strict=True):
+        for each, end in zip(self.scheduled, self._ends, strict=True):
             if each.is_void:
                 continue
             if not each.samples or each.draft:
@@ -116,13 +116,14 @@ class InFlightBatch:
 
     def deliver(self, result: StepResult) -> None:
         # Listed first, because a sequence that the commit preempts still gets its results.
-        live = [(index, each) for index, each in enumerate(self.scheduled) if not each.is_void]
+        live = [not each.is_void for each in self.scheduled]
         self._scheduler.commit(self.scheduled, result.attention)
-        tokens, firsts = result.tokens, self._firsts
-        for index, each in live:
-            if (task := each.sequence.task) is not None:
+        tokens, end = result.tokens, 0
+        for each, is_live, next_end in zip(self.scheduled, live, self._ends, strict=True):
+            first, end = end, next_end
+            if is_live and (task := each.sequence.task) is not None:
                 try:
-                    self._update(each, task, tokens[firsts[index] : firsts[index + 1]])
+                    self._update(each, task, tokens[first:end])
                 except Exception as error:
                     task.fail(safe_error(error))
 
@@ -137,15 +138,17 @@ class InFlightBatch:
         if not scheduled.samples:
             task.update(scores, None)
             return
-        for index, token in enumerate(tokens):
-            if index:  # it counts only if the draft was right about the token before it
-                if tokens[index - 1].token_id != scheduled.draft[index - 1]:
-                    break
-                self._scheduler.keep_drafted_token(sequence)
+        guessed = 0
+        for token in tokens:
             if token.token_id < 0:
                 raise EngineError(_NO_TOKEN)
-            task.update(None if index else scores, token)
+            task.update(scores, token)
+            # The next token counts only if the draft was right about this one.
+            if token is tokens[-1] or token.token_id != scheduled.draft[guessed]:
+                break
             if scheduled.is_void:
                 return
-        if (sampler := task.sampler) is not None and sampler.drafter is not None:
+            self._scheduler.keep_drafted_token(sequence)
+            scores, guessed = None, guessed + 1
+        if (sampler := task.sampler) is not None and sampler.drafter and not scheduled.is_void:
             sequence.draft = sampler.draft()

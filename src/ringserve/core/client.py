@@ -75,7 +75,7 @@ class CoreProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the front end, which drains first
+                process_group=0,  # Ctrl-C is for the front end, which drains first
             )
         self.pid = self._process.pid
         self._channel = CoreChannel(ours, Ready | StepOutputs | Stopped)

@@ -17,7 +17,7 @@ from ringserve.scheduling.ring import RingShape
 from ringserve.step import ScoredToken
 
 
-class Message(Struct, tag=True, array_like=True, gc=False):
+class Message(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 

@@ -71,6 +71,7 @@ class Sampler:
         self.drafter = Drafter(speculation, prompt[-HISTORY:]) if speculation else None
         self._count = 0
         self._seed = params.seed + choice
+        self._top_k = max(0, min(params.top_k, 1 << 30))
         self._grammar = grammar
         self._stop_token_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos or grammar is not None:
@@ -161,7 +162,7 @@ class Sampler:
         params, metadata = self.params, SamplingMetadata(allowed)
         if params.temperature >= _GREEDY_BELOW:
             metadata.temperature, metadata.min_p = params.temperature, params.min_p
-            metadata.top_k, metadata.top_p = max(0, min(params.top_k, 1 << 30)), params.top_p
+            metadata.top_k, metadata.top_p = self._top_k, params.top_p
             metadata.uniform = uniform(self._seed, index)
         if seen is not None:
             metadata.seen_ids, metadata.seen_counts = seen.ids, seen.output_counts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringserve.scheduling.sequence import Sequence
 from ringserve.step import UNBOUNDED, Chunk
 
-CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM = 24, 256
+CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM = 16, 256
 
 _NO_POSITIONS = range(0)
 _NO_TOKENS = array("i")
