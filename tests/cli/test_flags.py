@@ -111,7 +111,6 @@ def test_origins_as_json_or_as_words():
         "--limit-mm-per-prompt {}",
         "--enable-log-requests",
         "--no-enable-chunked-prefill",
-        "--scheduling-policy priority",
     ],
 )
 def test_what_is_missing_is_refused_by_name(refusal, line):

@@ -167,8 +167,8 @@ def test_a_flood_of_replies_takes_turns_so_that_a_streams_steps_stay_short(owner
     voice, before = node.stream(owner), node.generated.copy()
     node.append(voice, 0, generate=True)
     quantum = node.scheduler.limits.prefill_quantum
-    assert [len(node.step()) for _ in range(10)] == [1 + quantum + 2] * 10
-    assert node.generated[voice] == 10
+    assert [len(node.step()) for _ in range(15)] == [1 + quantum + 2] * 15
+    assert node.generated[voice] == 15
     assert all(node.generated[each] > before[each] for each in replies)
 
 

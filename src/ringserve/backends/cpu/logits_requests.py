@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ringserve.step import LogitsRequest, SamplingMetadata, ScoredToken
 
 _REQUEST = struct.Struct("12q7d")
+_NO_TABLES = (0, -1, 0, 0, 0, 0)  # the first entry and the length of each table; -1: no mask
 _NO_SAMPLING = SamplingMetadata()
 
 
@@ -20,19 +21,28 @@ class LogitsRequests:
         for request in logits_requests:
             sampling = request.sampling or _NO_SAMPLING
             num_top = -1 if request.logprobs is None else min(request.logprobs, vocab_size)
+            tables = _NO_TABLES
+            if sampling.allowed is not None or sampling.bias_ids or sampling.seen_ids:
+                tables = (
+                    *(len(allowed), -1 if sampling.allowed is None else len(sampling.allowed)),
+                    *(len(bias_ids), len(sampling.bias_ids or ())),
+                    *(len(seen_ids), len(sampling.seen_ids or ())),
+                )
+                allowed.extend(sampling.allowed or ())
+                if sampling.bias_ids:
+                    bias_ids.extend(sampling.bias_ids)
+                    bias_values.extend(sampling.bias_values or ())
+                if sampling.seen_ids:
+                    seen_ids.extend(sampling.seen_ids)
+                    seen_counts.extend(sampling.seen_counts or ())
             records += _REQUEST.pack(
                 request.row,
                 request.target,
                 num_top,
                 num_results,
                 request.sampling is not None,
-                min(sampling.top_k, vocab_size),
-                len(allowed),
-                -1 if sampling.allowed is None else len(sampling.allowed),
-                len(bias_ids),
-                len(sampling.bias_ids or ()),
-                len(seen_ids),
-                len(sampling.seen_ids or ()),
+                sampling.top_k and min(sampling.top_k, vocab_size),
+                *tables,
                 sampling.repetition_penalty,
                 sampling.frequency_penalty,
                 sampling.presence_penalty,
@@ -42,15 +52,7 @@ class LogitsRequests:
                 sampling.uniform,
             )
             self._places.append((num_results, num_top))
-            num_results += 1 + max(num_top, 0)
-            if sampling.allowed:
-                allowed.extend(sampling.allowed)
-            if sampling.bias_ids:
-                bias_ids.extend(sampling.bias_ids)
-                bias_values.extend(sampling.bias_values or ())
-            if sampling.seen_ids:
-                seen_ids.extend(sampling.seen_ids)
-                seen_counts.extend(sampling.seen_counts or ())
+            num_results += 1 + num_top if num_top > 0 else 1
         self.inputs = (records, allowed, bias_ids, bias_values, seen_ids, seen_counts)
         self._ids = array("i", [0]) * num_results
         self._logprobs = array("f", [0]) * num_results
