@@ -107,6 +107,26 @@ def test_an_edited_history_gets_a_new_stream(model, tiny_server, edit):
     assert open_streams(tiny_server) == 1
 
 
+def test_a_new_stream_gets_only_the_pins_and_a_window_of_a_long_history(model):
+    def replay(turns):
+        pins = [HumanMessage("Old", additional_kwargs={"pin": pin}) for pin in (True, "a", "a")]
+        history = [*pins, *[AIMessage("So it is."), HumanMessage("And what then?")] * turns]
+        return facts(model.invoke(history), "sent_messages", "position")
+
+    assert replay(50) == replay(2000)
+    assert replay(50)[0] == 2 + 13  # two pins, and 64 tokens at the least
+    long_start = [HumanMessage("word " * 50_000), AIMessage("Yes."), HumanMessage("Well?")]
+    assert 64 < facts(model.invoke(long_start), "position")[0] < 1000
+
+
+def test_a_new_stream_can_recall_what_it_was_not_given_to_read(tiny_server):
+    filler = [AIMessage("So it is."), HumanMessage("And what then?")] * 50
+    history = [HumanMessage("The zebra is called Otto."), *filler, HumanMessage("Which zebra?")]
+    with ChatRingserve(url=tiny_server.url, window=128, recall=9000, max_tokens=1) as model:
+        sent, recalled = facts(model.invoke(history), "sent_messages", "recalled")
+    assert sent < 40 and "Otto" in str(recalled)
+
+
 def test_the_least_recently_used_thread_is_closed(model, tiny_server):
     histories = {name: [] for name in "abc"}
 

@@ -6,7 +6,7 @@ import json
 import weakref
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ringserve.client.async_stream import AsyncStream, connect_async
@@ -18,6 +18,8 @@ from ringserve.client.stream import background_loop
 T = TypeVar("T")
 
 MAX_APPEND = 256 * 1024  # characters; this many fit in a frame however they are escaped
+_BYTES_PER_TOKEN = 8  # more than any usual text averages
+_MARKERS_PER_TURN = 2  # tokens that a chat template adds, at least
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,9 +127,14 @@ class StreamPool:
         self, thread: _Thread, request: ThreadRequest, on_token: Callable[[Token], object]
     ) -> ThreadReply:
         stream, turns = thread.stream, list(request.turns)
-        sent, start = len(turns) - thread.turns, stream.position if thread.digest else 0
-        for index in range(thread.turns, len(turns)):
-            await self._send(stream, turns[index], turns[index - 1] if index else None)
+        if thread.digest:
+            start, unsent = stream.position, turns[thread.turns :]
+        else:
+            start, unsent = 0, _still_visible(turns, stream.info.window)
+            await _restore_recall(stream, turns[: _start_of_last(turns, stream.info.window)])
+        last_sent = turns[thread.turns - 1] if thread.turns else None
+        for previous, turn in zip([last_sent, *unsent], unsent, strict=False):
+            await self._send(stream, turn, previous)
         await stream.flush()
         added = stream.position - start
         if request.keep_reply:
@@ -140,7 +147,8 @@ class StreamPool:
         if request.keep_reply:
             turns.append(Turn(role="assistant", text=reply.text, tool_calls=reply.tool_calls))
         thread.turns, thread.digest = len(turns), _digest(request.open_options, turns)
-        return ThreadReply(reply, stream.info.stream_id, sent, added + reply.usage.prompt_tokens)
+        input_tokens = added + reply.usage.prompt_tokens
+        return ThreadReply(reply, stream.info.stream_id, len(unsent), input_tokens)
 
     async def _send(self, stream: AsyncStream, turn: Turn, previous: Turn | None) -> None:
         if previous is not None and previous.role == turn.role != "tool":
@@ -164,6 +172,45 @@ class StreamPool:
         while not condition():
             self._freed.clear()
             await self._freed.wait()
+
+
+async def _restore_recall(stream: AsyncStream, evicted: list[Turn]) -> None:
+    """What has left the window becomes searchable again, without the model reading it."""
+    if not stream.info.recall:
+        return
+    for turn in evicted[_start_of_last(evicted, stream.info.recall) :]:
+        for start in range(0, len(turn.text), MAX_APPEND):
+            text = turn.text[start : start + MAX_APPEND]
+            await stream.feed(
+                text, role=turn.role, tool_call_id=turn.tool_call_id, recall_only=True
+            )
+
+
+def _start_of_last(turns: list[Turn], tokens: int) -> int:
+    """Where the last turns begin that have at least so many tokens."""
+    start = len(turns)
+    while start and (tokens > 0 or turns[start].role == "tool"):  # a result needs its call
+        start -= 1
+        tokens -= _least_tokens(turns[start])
+    return start
+
+
+def _still_visible(turns: list[Turn], window: int) -> list[Turn]:
+    """What a new stream needs of a history: its pins, and the last turns that fill the window."""
+    start = _start_of_last(turns, window)
+    recent = turns[start:]
+    if len(recent) > 1 and not recent[0].pin:  # the oldest may reach far beyond the window
+        recent[0] = replace(recent[0], text=recent[0].text[-_BYTES_PER_TOKEN * window :])
+    latest = {turn.pin: turn for turn in turns}  # a named pin replaces the one before it
+    older = turns[:start]
+    return [t for t in older if t.pin is True or (t.pin and latest[t.pin] is t)] + recent
+
+
+def _least_tokens(turn: Turn) -> int:
+    """The client has no tokenizer, so it counts low and sends somewhat too much."""
+    text = turn.text + "".join(call.arguments for call in turn.tool_calls)
+    size = len(text.encode(errors="replace"))
+    return _MARKERS_PER_TURN + max(len(text.split()), size // _BYTES_PER_TOKEN)
 
 
 async def _continues(thread: _Thread, request: ThreadRequest) -> bool:
