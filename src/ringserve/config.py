@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-BLOCK_SIZES = (8, 16, 32, 64, 128)
+BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal["bfloat16", "float16", "float32", "int8", "fp8"]
@@ -18,6 +18,9 @@ class EngineConfig:
     model: str = DEFAULT_MODEL
     revision: str | None = None
     tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None  # None: Hugging Face's own cache
+    hf_overrides: dict[str, Any] | None = None  # keys of config.json
     chat_template: str | None = None  # a path, or the template itself
     generation_config: str = "auto"  # "auto", "vllm" (neutral defaults) or a folder
     override_generation_config: dict[str, Any] | None = None
@@ -26,6 +29,7 @@ class EngineConfig:
     load_format: str = "auto"  # "auto", "safetensors" or "dummy"
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    max_logprobs: int = 20
 
     backend: str = "auto"
     threads: int | None = None

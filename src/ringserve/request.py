@@ -9,7 +9,8 @@ from ringserve.config import EngineConfig
 from ringserve.errors import RequestError, StartupError
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20  # by default, and on a GPU
+MOST_LOGPROBS = 1024  # that --max-logprobs can allow
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
@@ -68,8 +69,8 @@ class SamplingParams:
         check_count("max_tokens", self.max_tokens, 0)
         most = MAX_COUNT if self.max_tokens is None else self.max_tokens
         check_count("min_tokens", self.min_tokens, 0, most)
-        check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        check_count("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
+        check_count("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        check_count("prompt_logprobs", self.prompt_logprobs, 0, MOST_LOGPROBS)
         check_count("window", self.window, 1)
         check_count("attention_sinks", self.attention_sinks, 0)
         _check_number("temperature", self.temperature, 0, 100)
@@ -140,3 +141,5 @@ class Request:
     cache_salt: str | None = None
     user: str | None = None  # narrows erasure
     priority: int = 0  # lower goes first, among the owner's requests
+    connection: str | None = None  # its cache is kept for this connection alone, until erased
+    roll_context: bool = False  # as --roll-context, for this request

@@ -1,5 +1,6 @@
 """The command line and the config file."""
 
+import os
 import subprocess
 import sys
 from dataclasses import fields
@@ -107,10 +108,9 @@ def test_origins_as_json_or_as_words():
         "--load-format gguf",
         "--speculative-model small",
         "--enable-lora",
-        "--enable-expert-parallel",
-        "--limit-mm-per-prompt {}",
+        "--data-parallel-size 2",
+        "--runner pooling",
         "--enable-log-requests",
-        "--no-enable-chunked-prefill",
     ],
 )
 def test_what_is_missing_is_refused_by_name(refusal, line):
@@ -141,6 +141,60 @@ def test_idle_flags_say_so_once():
     lines = notices(parse("--swap-space 4 --trust-remote-code --enforce-eager --enforce-eager"))
     assert len(lines) == 3
     assert "never swapped" in str(lines) and "no remote code" in str(lines)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--async-scheduling",
+        "--no-async-scheduling",
+        '--compilation-config {"pass_config":{"fuse_allreduce_rms":true}}',
+        "--compilation_config.pass_config.fuse_allreduce_rms true",
+        "-cc.cudagraph_mode=NONE",
+        "-O3",
+        "-O 2",
+        "--no-enable-chunked-prefill",
+        "--language-model-only",
+        "--limit-mm-per-prompt.image 0",
+        "--tokenizer_mode mistral",
+        "--config_format=mistral",
+        "--load_format mistral",
+        "--enable-expert-parallel",
+        "-dp 1",
+        "--no-enable-lora",
+        "--cudagraph-capture-sizes 1 2 4 --port 8000",
+    ],
+)
+def test_a_flag_for_vllms_internals_is_accepted_with_a_notice(flags):
+    args = parse(f"{flags} my/model")
+    assert engine_config(args) == EngineConfig(model="my/model")
+    [notice] = notices(args)
+    assert "has no effect" in notice
+
+
+def test_idle_flags_in_a_config_file(config):
+    config.write_text(
+        "kv-cache-dtype: fp8\nasync-scheduling: true\nno-enable-prefix-caching: true\n"
+        "enable-chunked-prefill: false\ntokenizer-mode: mistral\n"
+        """compilation-config: '{"pass_config": {"enable_noop": true}}'\n"""
+    )
+    args = parse("--config c.yaml")
+    assert engine_config(args) == EngineConfig(kv_cache_dtype="fp8") and len(notices(args)) == 4
+
+
+def test_a_hugging_face_token_goes_only_into_the_environment(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "before")
+    assert parse("--hf-token").hf_token is None and os.environ["HF_TOKEN"] == "before"
+    args = parse("--hf-token xyzzy")
+    assert os.environ["HF_TOKEN"] == "xyzzy" and "xyzzy" not in str(engine_config(args))
+
+
+def test_keep_alive_follows_vllms_variable(monkeypatch):
+    monkeypatch.setenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "650")
+    assert (parse("").timeout_keep_alive, parse("--timeout-keep-alive 9").timeout_keep_alive) == (
+        650,
+        9,
+    )
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -177,7 +231,7 @@ def test_the_command_line_wins_wherever_it_stands(config):
         (b"max-model-len: lots", "whole number"),
         (b"max-model-len: [1, 2]", "one value"),
         (b"roll-context: maybe", "true or false"),
-        (b"enable-chunked-prefill: false", "not supported"),
+        (b"data-parallel-size: 2", "not supported"),
         (b"max_num_seqs: 2", "set twice"),
         (b"api-key:", "has no value"),
         (b"api-key: []", "at least one"),

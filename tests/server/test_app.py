@@ -74,7 +74,7 @@ def test_every_route_needs_the_key_but_the_listed_ones(client):
                     socket.send_json({"type": "open"})
                     assert socket.receive_json()["code"] == "unauthorized"
             except WebSocketDisconnect:
-                assert path == "/socket-added-later"
+                assert path in ("/socket-added-later", "/v1/responses")
     assert served == {"/", "/static/x", "/health", "/ping", "/ready", "/metrics"}
     assert walked > {"/added-later", "/openapi.json", "/tokenize", "/v1/streams/x", COMPLETIONS}
 

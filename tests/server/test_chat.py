@@ -120,6 +120,73 @@ def test_a_window_keeps_the_system_prompt_pinned(api):
     assert usage["total_tokens"] - usage["evicted_tokens"] == len(api.tokens(opening)) + 32
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "verbosity": "low"},
+        {"prediction": {"type": "content", "content": "Hello"}, "stream_interval": 4},
+        {"top_p": 0, "temperature": 2},
+        {"stop": "", "length_penalty": 0.5, "documents": [{"title": "a", "text": "b"}]},
+    ],
+)
+def test_what_openai_or_vllm_allows_is_accepted(api, fields):
+    body = {"messages": HELLO, "max_tokens": 4, "temperature": 0}
+    assert api.ok(CHAT, **body | fields)["choices"] == api.ok(CHAT, **body)["choices"]
+
+
+def test_a_history_with_cut_calls_thoughts_and_other_roles_is_accepted(api):
+    calls = [
+        {"id": str(id), "type": "function", "function": {"name": "f", "arguments": arguments}}
+        for id, arguments in enumerate([" ", "null", '{"symbol": "TC'])
+    ]
+    thought = [{"type": "thinking", "thinking": "Hm."}]
+    history = [*HELLO, {"role": "assistant", "content": thought, "tool_calls": calls}]
+    history += [{"role": "critic", "content": "No."}]
+    assert prompt_of(api, history).count("{}") == 3
+    assert api.ok(CHAT, messages=history, max_tokens=1)
+
+
+def test_llama_cpps_grammar_and_schema_are_honoured(api):
+    def content(**form):
+        return api.ok(CHAT, messages=HELLO, **form)["choices"][0]["message"]["content"]
+
+    assert content(grammar='root ::= "yes"') == "yes"
+    assert content(json_schema={"const": 42}) == "42"
+
+
+def test_what_a_grammar_cannot_enforce_is_a_warning(api):
+    schema = {"type": "array", "items": {"const": 1}, "maxItems": 3, "uniqueItems": True}
+    whole = api.ok(CHAT, messages=HELLO, json_schema=schema)
+    first, *rest = api.chunks(CHAT, messages=HELLO, json_schema=schema)
+    assert "uniqueItems" in whole["warnings"][0] and first["warnings"] == whole["warnings"]
+    assert not any("warnings" in chunk for chunk in rest)
+
+
+def test_a_special_token_is_a_stop_string(api):
+    [marker] = api.tokens("<|im_start|>")
+    body = {"logit_bias": {marker: 1000}, "stop": "<|im_start|>", "max_tokens": 9}
+    choice = api.ok(CHAT, messages=HELLO, **body)["choices"][0]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", "<|im_start|>")
+
+
+def test_fields_that_vllm_sends_as_null_are_there(api):
+    chat = api.ok(CHAT, messages=HELLO, max_tokens=1)
+    [choice] = api.ok(COMPLETIONS, prompt="Hello", max_tokens=1)["choices"]
+    assert (
+        chat["prompt_logprobs"]
+        is chat["prompt_token_ids"]
+        is chat["choices"][0]["token_ids"]
+        is None
+    )
+    assert choice["prompt_logprobs"] is choice["prompt_token_ids"] is choice["token_ids"] is None
+
+
+def test_a_token_comes_first_among_its_alternatives(api):
+    reply = api.ok(COMPLETIONS, prompt="Hello there", echo=True, logprobs=3, max_tokens=2)
+    scores = reply["choices"][0]["logprobs"]
+    assert [next(iter(top)) for top in scores["top_logprobs"][1:]] == scores["tokens"][1:]
+
+
 class TestOperatorsDefaults:
     TEMPLATE = (
         "{% for m in messages %}{{ m.content }}\n{% endfor %}{{ greeting }}"
@@ -164,6 +231,14 @@ class TestOperatorsDefaults:
         assert joined(api.chunks(CHAT, **body), field="reasoning") == message["reasoning"]
         hidden = api.ok(CHAT, **body, include_reasoning=False)["choices"][0]["message"]
         assert hidden["reasoning"] is None
+        assert api.ok(CHAT, **body)["usage"]["completion_tokens_details"]["reasoning_tokens"] == 20
+
+    def test_reasoning_is_an_item_of_a_response(self, api):
+        body = {"input": "Hello", "reasoning": {"effort": "low"}, "ignore_eos": True}
+        response = api.ok("/v1/responses", **body)
+        [item] = response["output"]
+        assert (item["type"], item["content"][0]["type"]) == ("reasoning", "reasoning_text")
+        assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": 20}
 
     def test_automatic_tool_choice_can_be_turned_off(self, api):
         assert api.refused(CHAT, messages=HELLO, tools=[WEATHER])["param"] == "tool_choice"

@@ -1,11 +1,13 @@
 """The engine's flags, shared by every command that loads a model."""
 
 import argparse
+import os
 from dataclasses import fields
 from typing import Any
 
 from ringserve.cli.values import count, count_or_auto, json_object, number, one_of
 from ringserve.config import BLOCK_SIZES, EngineConfig
+from ringserve.request import MOST_LOGPROBS
 
 _DTYPE_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 
@@ -35,6 +37,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--config", metavar="FILE", help="flags as YAML; the command line wins")
     add("--revision", help="a branch, tag or commit of the model")
     add("--tokenizer", metavar="NAME", help="take the tokenizer from this name or folder")
+    add("--tokenizer-revision", metavar="REVISION", help="a branch, tag or commit of the tokenizer")
+    add("--download-dir", metavar="FOLDER", help="for models (default: Hugging Face's cache)")
+    group.add_argument(
+        "--hf-token", nargs="?", type=_hf_token, metavar="TOKEN", help="(default: $HF_TOKEN)"
+    )
+    add("--hf-overrides", type=json_object, metavar="JSON", help="keys that replace config.json's")
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself")
     add(
         "--generation-config",
@@ -62,6 +70,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--tool-call-parser", metavar="NAME", help="how the model writes tool calls")
     add("--reasoning-parser", metavar="NAME", help="how the model marks its reasoning")
+    add("--max-logprobs", type=_max_logprobs, metavar="N", help="alternatives for each token")
     add("--seed", type=count(0), metavar="N", help="make unseeded requests repeat from run to run")
     add("--use-tqdm-on-load", help="show progress bars (default: on)")
 
@@ -177,6 +186,17 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
     return EngineConfig(**{field.name: getattr(args, field.name) for field in fields(EngineConfig)})
+
+
+def _hf_token(text: str) -> str:
+    """The token goes into the environment alone, which the engine's processes inherit."""
+    if text.lower() not in ("true", "false"):  # `true` means the token that the user logged in with
+        os.environ["HF_TOKEN"] = text.strip()
+    return text
+
+
+def _max_logprobs(text: str) -> int:
+    return MOST_LOGPROBS if text.strip() == "-1" else min(count(0)(text), MOST_LOGPROBS)
 
 
 def _dtype(text: str) -> str:

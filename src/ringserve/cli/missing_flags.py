@@ -5,18 +5,33 @@ from fnmatch import fnmatchcase
 _FEATURES = {
     "LoRA adapters": ["*lora*"],
     "draft models; --speculative-config has prompt lookup": ["--spec-*", "*speculative*"],
-    "expert parallelism or choice of MoE kernels; --tensor-parallel-size shards experts": [
-        "*expert*",
-        "*moe*",
-        "*eplb*",
-    ],
-    "image, audio or video input": ["*-mm-*", "*media*", "--video-*"],
+    "report of the experts' routing": ["*routed-experts", "--aux-output-config"],
+    "image, audio or video input": ["*-mm-*", "--ec-*"],
     "embedding or pooling models": ["--runner", "--convert", "--task", "*pooler*", "*embeds"],
-    "data parallelism": ["--data-parallel-*", "-dp"],
+    "data parallelism": [
+        "--data-parallel-*",
+        "-dp*",
+        "--dp-*",
+        "*elastic-ep*",
+        "*fault-tolerance*",
+    ],
+    "context parallelism": ["*context-parallel*", "-[dp]cp", "--dcp-*", "--cp-*"],
+    "launcher for several hosts but --distributed-executor-backend ray": [
+        *("--nnodes", "--node-rank", "--master-*", "--headless*"),
+    ],
+    "choice of devices but CUDA_VISIBLE_DEVICES": ["--device-ids"],
+    "sleep mode": ["*sleep*", "*-suspend", "--checkpoint-prepare-*"],
+    "sharing of weights between servers": ["--weight-transfer-*", "--model-share-*"],
+    "tracing or profiler": ["--otlp-*", "*-traces", "*trace-replay", "--profiler-*"],
+    "gRPC or Unix socket": ["--grpc*", "--uds"],
+    "hosted tools": ["--tool-server"],
+    "Anthropic or Cohere API": ["--anthropic-*", "--cohere-*"],
+    "mode without a tokenizer": ["--skip-tokenizer-init", "--tokens-only"],
+    "second config.json; --hf-overrides changes the model's": ["--hf-config-path"],
     "offloading": ["*offload*"],
     "KV transfer between servers": ["--kv-transfer-*", "--kv-events-*"],
-    "log of requests' content": ["--enable-log-requests", "--enable-log-outputs", "--max-log-len"],
-    "plug-ins": ["--middleware", "*-plugin", "--logits-processors", "*-cls"],
+    "log of requests' content": ["--enable-log-requests", "--enable-log-outputs"],
+    "plug-ins": ["--middleware", "*-plugin*", "--model-class-*", "--logits-processors", "*-cls"],
 }
 
 

@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ringserve.cli.config_file import Setting, read_settings
+from ringserve.cli.idle_flags import take_idle_flags
 from ringserve.cli.missing_flags import missing_feature
 from ringserve.cli.values import json_object
 from ringserve.errors import StartupError
@@ -16,6 +17,7 @@ from ringserve.errors import StartupError
 
 class FlagParser(argparse.ArgumentParser):
     _place = ""  # the line of the config file that is being read, for errors
+    takes_idle_flags = False  # vLLM's; their notices are kept in `idle_notices`
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {self._place}{message}\n")
@@ -43,7 +45,7 @@ class FlagParser(argparse.ArgumentParser):
     def _expand_dotted_flags(self, arguments: list[str]) -> list[str]:
         """`--flag.name value` sets one field of a flag that takes a JSON object."""
         plain: list[str] = []
-        objects: dict[str, dict[str, object]] = {}
+        objects: dict[str, dict[str, Any]] = {}
         rest = iter(arguments)
         for argument in rest:
             path, equals, value = argument.partition("=")
@@ -54,11 +56,20 @@ class FlagParser(argparse.ArgumentParser):
                 continue
             if not equals and not (value := next(rest, "")):
                 self.error(f"{path} needs a value.")
-            objects.setdefault(action.dest, {})[name] = _json_or_text(value)
+            *sections, name = name.split(".")
+            fields = objects.setdefault(action.dest, {})
+            for section in sections:
+                if not isinstance(fields.get(section), dict):
+                    fields[section] = {}
+                fields = fields[section]
+            fields[name] = _json_or_text(value)
             plain.append(f"{flag}={json.dumps(objects[action.dest])}")  # argparse keeps the last
         return plain
 
     def _parse(self, arguments: list[str], flags: argparse.Namespace) -> argparse.Namespace:
+        if self.takes_idle_flags:
+            arguments, notices = take_idle_flags(arguments, self._option_string_actions)
+            flags.idle_notices = [*getattr(flags, "idle_notices", ()), *notices]
         flags, rest = self.parse_known_args(arguments, flags)
         for argument in rest:
             if argument.startswith("-"):
@@ -74,7 +85,11 @@ class FlagParser(argparse.ArgumentParser):
         if action is None:
             if setting.switch is False and flag.startswith("--enable-") and missing_feature(flag):
                 return  # turning off a feature that ringserve lacks is harmless
-            self._refuse(flag)
+            line = [f"{flag}={setting.value}"]
+            if not self.takes_idle_flags or take_idle_flags(line, ())[0]:
+                self._refuse(flag)
+            self._parse(line, flags)
+            return
         if action.dest in ("config", "help"):
             self.error(f"{flag} belongs on the command line.")
         if setting.value is None:

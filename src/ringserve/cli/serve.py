@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.cli.server_flags import add_server_flags, allowed_origins, api_keys, notices
+from ringserve.cli.values import joined
 from ringserve.config import EngineConfig
 from ringserve.core.client import CoreProcess
 from ringserve.errors import StartupError
@@ -20,6 +21,12 @@ from ringserve.server.http.access import Access
 from ringserve.server.http.listener import Listener, tls_context
 from ringserve.server.http.reloading import Reloader
 from ringserve.server.settings import ServerSettings
+
+_WITHOUT_PREFIX_CACHING = (
+    "Chats: each turn over HTTP computes its whole history again, so the first token comes later "
+    "as a chat grows. With --enable-prefix-caching a turn costs only its new tokens, as it does on "
+    "a stream or a Responses socket."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +43,10 @@ def run(args: argparse.Namespace) -> int:
     access = Access(
         keys,
         allowed_origins=origins,
-        allowed_hosts=[name for given in args.allowed_hosts or () for name in given],
+        allowed_hosts=joined(args.allowed_hosts),
         loopback=listener.loopback,
     )
-    _protect(config, strict=bool(args.strict_privacy))
+    _protect(config, settings, strict=bool(args.strict_privacy))
     for notice in notices(args):
         _say(f"Note: {notice}")
     if not (listener.loopback or keys or args.ssl_cert_reqs == 2):
@@ -62,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
         engine = stack.enter_context(closing(Engine(config, metrics, core)))
         for line in engine.startup_lines:
             _say(line)
+        if not config.enable_prefix_caching:
+            _say(_WITHOUT_PREFIX_CACHING)
 
         def on_ready() -> None:
             core.attach()
@@ -80,12 +89,19 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         log_level=args.uvicorn_log_level,
         openapi=not args.disable_fastapi_docs,
         allow_credentials=bool(args.allow_credentials),
+        allowed_methods=joined(args.allowed_methods) or ["*"],
+        allowed_headers=joined(args.allowed_headers) or ["*"],
+        keep_alive=args.timeout_keep_alive,
+        stores_responses=bool(args.enable_response_store),
+        forces_usage=bool(args.enable_force_include_usage),
+        names_tokens_by_id=bool(args.return_tokens_as_token_ids),
+        hides_unusable_tools=bool(args.exclude_tools_when_tool_choice_none),
     )
 
 
-def _protect(config: EngineConfig, *, strict: bool) -> None:
+def _protect(config: EngineConfig, settings: ServerSettings, *, strict: bool) -> None:
     process.harden()
-    broken = broken_promises(config)
+    broken = broken_promises(config, settings.stores_responses)
     if strict and broken:
         raise StartupError(f"--strict-privacy cannot be kept: {'; '.join(broken)}.")
     for promise in broken:

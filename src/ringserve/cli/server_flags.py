@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from ringserve.backends import resolve_backend
 from ringserve.cli.key_file import read_keys
-from ringserve.cli.values import count, number, one_of, words
+from ringserve.cli.parser import FlagParser
+from ringserve.cli.values import count, joined, number, one_of, words
 from ringserve.errors import StartupError
 from ringserve.server.http.keys import Key, is_sendable, numbered_keys
 
@@ -32,6 +33,8 @@ _STANDING_SWITCHES = {
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    if isinstance(parser, FlagParser):
+        parser.takes_idle_flags = True
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=count(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
@@ -52,13 +55,32 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help="critical, error, warning or info (default: warning)",
     )
     add("--disable-fastapi-docs", action=_SWITCH, help="do not serve /openapi.json")
+    add(
+        "--timeout-keep-alive",
+        type=number(0, 86_400),
+        default=os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or "5",
+        metavar="SECONDS",
+        help="for an idle connection (default: $VLLM_HTTP_TIMEOUT_KEEP_ALIVE, or 5)",
+    )
+
+    add = parser.add_argument_group("replies").add_argument
+    add("--enable-response-store", action=_SWITCH, help="keep Responses until --prefix-cache-ttl")
+    add("--enable-force-include-usage", action=_SWITCH, help="put usage in every streamed chunk")
+    add("--return-tokens-as-token-ids", action=_SWITCH, help="name tokens token_id:N in logprobs")
+    add(
+        "--exclude-tools-when-tool-choice-none",
+        action=_SWITCH,
+        help='leave tools out of the prompt when tool_choice is "none"',
+    )
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", metavar="KEY", help="(default: $VLLM_API_KEY)")
     add("--api-key-file", type=Path, metavar="FILE", help="keys with names and limits, as YAML")
     add("--allowed-origins", nargs="+", type=words, metavar="ORIGIN", help="sites that may call")
-    add("--allowed-hosts", nargs="+", type=words, metavar="NAME", help="this server's own names")
+    for name in ("methods", "headers"):
+        add(f"--allowed-{name}", nargs="+", type=words, metavar="NAME", help="that those may use")
     add("--allow-credentials", action=_SWITCH, help="let those sites send cookies")
+    add("--allowed-hosts", nargs="+", type=words, metavar="NAME", help="this server's own names")
     add("--ssl-certfile", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--ssl-keyfile", metavar="FILE", help="its private key, unless it is in the same file")
     add("--ssl-ca-certs", metavar="FILE", help="the authorities that sign clients' certificates")
@@ -91,6 +113,7 @@ def notices(args: argparse.Namespace) -> list[str]:
         for flag, notice in (_IDLE_SWITCHES | _STANDING_SWITCHES).items()
         if getattr(args, flag.removeprefix("--").replace("-", "_"))
     ]
+    lines += dict.fromkeys(getattr(args, "idle_notices", ()))
     on_cpu = resolve_backend(args.backend) != "cuda"
     if args.enforce_eager and on_cpu:
         lines.append("--enforce-eager has no effect on a CPU.")
@@ -124,7 +147,7 @@ def api_keys(args: argparse.Namespace) -> list[Key]:
 
 
 def allowed_origins(args: argparse.Namespace) -> list[str]:
-    origins = [origin for given in args.allowed_origins or () for origin in given]
+    origins = joined(args.allowed_origins)
     for origin in origins:
         if origin != "*" and not _is_origin(origin):
             raise StartupError(

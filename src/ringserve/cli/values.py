@@ -77,3 +77,8 @@ def words(text: str) -> list[str]:
         return [str(word) for word in json.loads(text)]
     except (ValueError, RecursionError):
         raise ArgumentTypeError('expected a JSON list, such as ["one", "two"]') from None
+
+
+def joined(values: list[list[str]] | None) -> list[str]:
+    """All the `words` of a flag that takes several values."""
+    return [word for value in values or () for word in value]

@@ -47,12 +47,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace, folder: Path) -> Report:
-    flags = [argument for argument in args.arguments if argument != "--json"]
+    # The servers inherit a Hugging Face token, which so stays off their command lines.
+    private = ("--json", args.hf_token)
+    flags = [
+        argument
+        for argument in args.arguments
+        if argument not in private and not argument.startswith("--hf-t")
+    ]
     has_tls = args.ssl_certfile is not None
     secure = with_tls(flags, folder, has_certificate=has_tls, mutual=bool(args.ssl_cert_reqs))
     own = secure if has_tls else Setup(flags, None)
     traits = Traits(
-        args.enable_prefix_caching, min(args.max_num_seqs, args.max_num_queued_reqs) > 1
+        args.enable_prefix_caching or bool(args.enable_response_store),
+        min(args.max_num_seqs, args.max_num_queued_reqs) > 1,
     )
     passage = " ".join(random_word(6) for _ in range(16))
     is_local = Path(args.model).is_dir()

@@ -181,9 +181,7 @@ async def _restore_recall(stream: AsyncStream, evicted: list[Turn]) -> None:
     for turn in evicted[_start_of_last(evicted, stream.info.recall) :]:
         for start in range(0, len(turn.text), MAX_APPEND):
             text = turn.text[start : start + MAX_APPEND]
-            await stream.feed(
-                text, role=turn.role, tool_call_id=turn.tool_call_id, recall_only=True
-            )
+            await stream.feed(text, role=turn.role, recall_only=True)
 
 
 def _start_of_last(turns: list[Turn], tokens: int) -> int:

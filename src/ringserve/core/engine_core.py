@@ -94,8 +94,7 @@ class EngineCore:
 
     def _wait(self) -> None:
         """Sleep until a command comes or a cached prefix expires."""
-        prefixes = self.scheduler.pool.prefixes
-        timeout = prefixes.seconds_to_expiry() if prefixes else None
+        timeout = self.scheduler.seconds_to_expiry()
         with contextlib.suppress(Empty):
             self._inbox.get(timeout=timeout and min(timeout, TIMEOUT_MAX))()
 
@@ -172,7 +171,7 @@ class EngineCore:
             case messages.CompileGrammar():
                 self._compiling.submit(self._compile, command)
             case messages.ErasePrefixes():
-                scheduler.erase_prefixes(command.owner, command.user)
+                scheduler.erase_prefixes(command.owner, command.user, command.connection)
                 self._zero()
                 outbox.add(Done(command.id))
             case messages.Wipe():

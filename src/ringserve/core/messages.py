@@ -36,6 +36,7 @@ class AddRequest(Message):
     params: SamplingParams  # with its seed and max_tokens set, and no structured_outputs
     ring: RingShape | None
     scope: Scope
+    caches: bool  # whether it may reuse what its scope has kept, and is kept in turn
     priority: int
 
 
@@ -96,6 +97,7 @@ class ErasePrefixes(Message):
     id: int
     owner: str
     user: str | None
+    connection: str | None
 
 
 class Wipe(Message):

@@ -110,7 +110,7 @@ def add_choices(
         pool, id = scheduler.pool, request.id + index
         memory = BlockTable(pool, layout) if shape is None else Ring(pool, layout, shape)
         sequence = Sequence(memory, prompt, samples=sampler.finish_reason is None)
-        sequence.scope, sequence.siblings = request.scope if shape is None else None, siblings
+        sequence.scope, sequence.siblings = request.scope if request.caches else None, siblings
         sequence.owner, sequence.priority = request.scope.owner, request.priority
         siblings.append(sequence)
         requests[id] = state = RequestState(id, sequence, sampler, scheduler, outbox, requests.pop)

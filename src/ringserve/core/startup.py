@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ringserve.backends import resolve_backend
 from ringserve.config import BLOCK_SIZES, EngineConfig
 from ringserve.core.capacity import Capacity
 from ringserve.core.messages import Ready
@@ -9,7 +10,7 @@ from ringserve.core.speculation import Speculation
 from ringserve.errors import RequestError, StartupError
 from ringserve.execution.runner import Runner
 from ringserve.models.checkpoint import resolve_model
-from ringserve.request import check_count
+from ringserve.request import MAX_LOGPROBS, check_count
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.prefixes import PrefixCache
 from ringserve.scheduling.ring import RingShape
@@ -38,6 +39,8 @@ def check_config(config: EngineConfig) -> None:
             raise StartupError(f"--{name.replace('_', '-')} must be above 0.")
     if config.scheduling_policy not in ("fcfs", "priority"):
         raise StartupError("--scheduling-policy must be fcfs or priority.")
+    if config.max_logprobs > MAX_LOGPROBS and resolve_backend(config.backend) == "cuda":
+        raise StartupError(f"--max-logprobs may be at most {MAX_LOGPROBS} on a GPU.")
     if config.block_size not in BLOCK_SIZES:
         raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
 
@@ -45,8 +48,11 @@ def check_config(config: EngineConfig) -> None:
 def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
     """Size the pool of blocks and allocate it."""
     model, folder = runner.model_config, runner.folder
-    if config.tokenizer is not None:
-        folder = resolve_model(config.tokenizer, weights=False, progress=False)
+    if config.tokenizer or config.tokenizer_revision:
+        name, revision = config.tokenizer or config.model, config.tokenizer_revision
+        folder = resolve_model(
+            name, revision, weights=False, progress=False, download_dir=config.download_dir
+        )
     capacity = Capacity(
         config=config,
         layout=runner.layout,
@@ -76,7 +82,7 @@ def load_text(
 
 def make_scheduler(capacity: Capacity, runner: Runner) -> Scheduler:
     config = capacity.config
-    prefixes = PrefixCache(config.prefix_cache_ttl) if config.enable_prefix_caching else None
+    prefixes = PrefixCache(config.prefix_cache_ttl)  # sockets use it even without the flag
     limits = Limits(
         max_num_seqs=config.max_num_seqs,
         max_tokens=config.max_num_batched_tokens,

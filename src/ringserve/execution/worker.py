@@ -38,9 +38,14 @@ class Checkpoint:
         check_format_flags(config)
         real = config.load_format != "dummy"
         folder = resolve_model(
-            config.model, config.revision, weights=real, progress=config.use_tqdm_on_load
+            config.model,
+            config.revision,
+            weights=real,
+            progress=config.use_tqdm_on_load,
+            download_dir=config.download_dir,
+            overrides=config.hf_overrides,
         )
-        model = read_model_config(folder)
+        model = read_model_config(folder, config.hf_overrides)
         weights = open_weights(folder, config, model)
         if model.tied_embeddings and weights.has_own_head():  # Transformers unties them too
             model = replace(model, tied_embeddings=False)

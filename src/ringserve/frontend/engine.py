@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ringserve.config import EngineConfig
 from ringserve.core import messages
@@ -17,6 +17,7 @@ from ringserve.frontend.outputs import Observer, OutputProcessor
 from ringserve.frontend.quotas import Quota
 from ringserve.frontend.recall.service import RecallService, check_recall_flags
 from ringserve.frontend.rings import request_ring
+from ringserve.frontend.scoped_cache import ScopedCache
 from ringserve.request import Request, SamplingParams, check_count, sampling_overrides
 from ringserve.scheduling.prefixes import Scope
 from ringserve.text import lark
@@ -44,7 +45,8 @@ class Engine:
         self.core = CoreConnection(client)
         self.ready = ready = self.core.ready
         shared = client.core.tokenizer if isinstance(client, CoreThread) else None
-        self.inputs = InputProcessor(config, ready, shared)
+        self._caches: list[ScopedCache[Any]] = []
+        self.inputs = InputProcessor(config, ready, shared, self.new_cache())
         self.tokenizer = self.inputs.tokenizer
         self.vocab_size = ready.vocab_size
         self.capacity = capacity = ready.capacity
@@ -127,9 +129,17 @@ class Engine:
             self.choices.give_back(request.owner, params.n)
             raise
         queue.expect(ids)
-        scope = Scope(request.owner, request.cache_salt, request.user)
+        scope = Scope(request.owner, request.cache_salt, request.user, request.connection)
         self.core.send(
-            messages.AddRequest(ids.start, prompt.tobytes(), params, ring, scope, request.priority),
+            messages.AddRequest(
+                ids.start,
+                prompt.tobytes(),
+                params,
+                ring,
+                scope,
+                self.inputs.caches(scope),
+                request.priority,
+            ),
             handlers,
         )
         return queue
@@ -142,9 +152,19 @@ class Engine:
             self.core.call(messages.CompileGrammar(id, source)).result()
         return checked
 
-    def erase_prefixes(self, owner: str, user: str | None = None) -> "Future[None]":
-        """Zero an owner's cached prefixes. A running request's blocks are zeroed when it ends."""
-        return self.core.call(messages.ErasePrefixes(self.core.new_ids().start, owner, user))
+    def new_cache(self) -> ScopedCache[Any]:
+        """A cache of the front end's, which expires and is erased as prefixes are."""
+        self._caches.append(ScopedCache(self.config.prefix_cache_ttl))
+        return self._caches[-1]
+
+    def erase_prefixes(
+        self, owner: str, user: str | None = None, connection: str | None = None
+    ) -> "Future[None]":
+        """Zero all that is kept of an owner's requests. A running one's goes when it ends."""
+        for cache in self._caches:
+            cache.erase(lambda scope: scope.belongs_to(owner, user, connection))
+        id = self.core.new_ids().start
+        return self.core.call(messages.ErasePrefixes(id, owner, user, connection))
 
     def wipe(self) -> "Future[None]":
         """Zero what ended work has left, now, even while other work goes on."""

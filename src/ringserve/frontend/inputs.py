@@ -5,6 +5,7 @@ import secrets
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,10 @@ import numpy as np
 from ringserve.config import EngineConfig
 from ringserve.core.messages import Ready
 from ringserve.errors import RequestError
+from ringserve.frontend.prompt_cache import EncodedPrompt, PromptCache
+from ringserve.frontend.scoped_cache import ScopedCache
 from ringserve.request import SamplingParams, sampling_overrides
+from ringserve.scheduling.prefixes import Scope
 from ringserve.text.chat_template import ChatPrompt
 from ringserve.text.replies import ReplyPlan, plan_reply
 from ringserve.text.tokenizer import Tokenizer
@@ -23,13 +27,20 @@ from ringserve.text.transcript import Transcript
 class InputProcessor:
     """A request's own fields win over the operator's flags, and those over the model's files."""
 
-    def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        ready: Ready,
+        tokenizer: Tokenizer | None,
+        prompts: ScopedCache[EncodedPrompt],
+    ) -> None:
         folder = Path(ready.tokenizer_folder)
         self.tokenizer = tokenizer or Tokenizer.load(folder, config.chat_template)
         self.overrides = sampling_overrides(config)
         # The unary plus makes a number of a JSON `true`.
         self.defaults = {k: +v for k, v in (ready.sampling_defaults | self.overrides).items()}
         self._config = config
+        self._prompts = PromptCache(self.tokenizer, prompts)
         self._vocab_size = ready.vocab_size
         self._seeds = None if config.seed is None else random.Random(config.seed)
 
@@ -46,6 +57,7 @@ class InputProcessor:
         self,
         messages: Sequence[Mapping[str, Any]],
         template_kwargs: Mapping[str, Any] | None,
+        scope: Scope | None = None,
         **options: Any,
     ) -> ChatPrompt:
         """A whole conversation. `options` are those of `ChatTemplate.encode`."""
@@ -54,7 +66,13 @@ class InputProcessor:
                 "This model has no chat template. Send a plain prompt, or set --chat-template.",
                 param="messages",
             )
+        if scope is not None and self.caches(scope):
+            options["tokenize"] = partial(self._prompts.encode, scope)
         return template.encode(messages, template_kwargs=self._kwargs(template_kwargs), **options)
+
+    def caches(self, scope: Scope) -> bool:
+        """Whether a request's work is kept for the next one."""
+        return self._config.enable_prefix_caching or scope.connection is not None
 
     def transcript(
         self,
@@ -102,6 +120,10 @@ class InputProcessor:
         """Check what depends on the model, and choose a seed. The grammar travels apart."""
         self.token_array(params.stop_token_ids or (), "stop_token_ids")
         self.token_array(params.logit_bias or (), "logit_bias")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self._config.max_logprobs):
+                message = f"{name} must be from 0 to {most}, the server's --max-logprobs."
+                raise RequestError(message, param=name)
         seed = params.seed
         if seed is None:
             seed = self._seeds.getrandbits(64) if self._seeds else secrets.randbits(64)

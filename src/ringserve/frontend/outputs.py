@@ -31,6 +31,7 @@ class Delta(Struct, gc=False):
     events: list[Event]  # the text as content, reasoning and tool calls
     evicted_tokens: int  # so far
     cached_tokens: int  # of the prompt, found in the prefix cache
+    reasoning_tokens: int = 0  # of `tokens`, those between the tags of reasoning
     finish_reason: str | None = None  # a FinishReason, or "tool_calls"
     stop_reason: str | int | None = None  # the stop string or stop_token_id that matched
 
@@ -85,10 +86,13 @@ class OutputProcessor:
         if output.finish_reason is not None:
             text += self.text.flush()
         events: list[Event]
+        reasons = False
         if (parser := self.parser) is None:
             events = [Content(text)] if text else []
         else:
+            reasons = parser.open_block is not None
             events = parser.push(text)
+            reasons &= parser.open_block is not None
             if output.finish_reason is not None:
                 events += parser.flush(cut=self._was_cut(output.finish_reason))
             self._called_tool |= any(isinstance(event, ToolCall) for event in events)
@@ -96,6 +100,8 @@ class OutputProcessor:
         delta = Delta(
             self.request, self.index, scores, tokens, text, events, evicted, output.cached_tokens
         )
+        if reasons:
+            delta.reasoning_tokens = len(tokens)
         if output.finish_reason is not None:
             self._finish(delta, output, output.finish_reason, now)
         return delta

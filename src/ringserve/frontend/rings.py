@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from ringserve.core.capacity import DEFAULT_WINDOW, SMALL_WINDOW, Capacity
+from ringserve.core.capacity import DEFAULT_WINDOW, SMALL_WINDOW, Capacity, largest
 from ringserve.errors import OverloadedError, RequestError
 from ringserve.request import Request, check_count
 from ringserve.scheduling.archive import MIN_WINDOW, UNIT
 from ringserve.scheduling.ring import DEFAULT_SLACK, RingShape
 
 MAX_REWIND = 4096
+KEPT_REWIND = 1024  # the least that a kept ring tries to have
 MAX_WINDOWED_TOKENS = 1 << 24  # a windowed prompt's length times n: each choice has its own copy
 
 
@@ -32,7 +33,25 @@ def request_ring(
             retry_after=5,
             reason="kv_cache",
         )
+    if capacity.config.enable_prefix_caching or request.connection is not None:
+        roomy = _with_room_to_rewind(shape, capacity)
+        if stream_blocks + roomy.num_blocks(capacity.layout) <= capacity.reservable_blocks:
+            return roomy
     return shape
+
+
+def _with_room_to_rewind(shape: RingShape, capacity: Capacity) -> RingShape:
+    """The next turn of a kept ring may take back a whole reply, or the reasoning in it.
+
+    The room changes no output, and never makes a ring take over half of what rings may have.
+    """
+
+    def fits(slack: int) -> bool:
+        blocks = replace(shape, slack=slack).num_blocks(capacity.layout)
+        return 2 * blocks <= capacity.reservable_blocks
+
+    wanted = min(max(shape.window, KEPT_REWIND), MAX_REWIND)
+    return replace(shape, slack=max(shape.slack, largest(fits, wanted)))
 
 
 def _choose_ring(request: Request, length: int, capacity: Capacity) -> RingShape | None:
@@ -44,7 +63,8 @@ def _choose_ring(request: Request, length: int, capacity: Capacity) -> RingShape
         return capacity.check(RingShape(window=params.window, sinks=pinned))
     # A reply of no set length is not to be cut short by a prompt that nearly fills the context.
     expected = limit // 4 if params.max_tokens is None else wanted
-    if config.roll_context and length + expected > limit:
+    rolls = config.roll_context or request.roll_context
+    if rolls and length + expected > limit:
         # Half the context stays a window, however long the system prompt is.
         pinned = min(max(sinks, request.pinned_tokens), limit // 2)
         return capacity.shrink(RingShape(window=limit - pinned, sinks=pinned))
@@ -57,7 +77,7 @@ def _choose_ring(request: Request, length: int, capacity: Capacity) -> RingShape
             param="prompt" if length >= limit else "max_tokens",
             code="context_length_exceeded",
         )
-    if params.attention_sinks is not None and not config.roll_context:
+    if params.attention_sinks is not None and not rolls:
         raise RequestError("attention_sinks needs `window`; set both.", param="attention_sinks")
     return None
 

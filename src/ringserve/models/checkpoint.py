@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ringserve.errors import StartupError
 from ringserve.models.config import read_model_config
@@ -18,7 +19,13 @@ _SMALL_FILES = [
 
 
 def resolve_model(
-    name: str, revision: str | None = None, *, weights: bool = True, progress: bool = True
+    name: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    progress: bool = True,
+    download_dir: str | None = None,
+    overrides: dict[str, Any] | None = None,
 ) -> Path:
     """Return the folder that `name` is, or that holds the Hugging Face model of that name.
 
@@ -40,23 +47,26 @@ def resolve_model(
         raise no_folder
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    cache = download_dir and os.path.expanduser(download_dir)
     with _hub_errors(name, revision):
-        if cached := _find_cached(name, revision, weights):
+        if cached := _find_cached(name, revision, weights, cache):
             return cached
         if os.path.isdir(owner):  # a mistyped models/name must not be sent to a hub
             raise no_folder
-        folder = _download(name, revision, _SMALL_FILES, progress)
+        folder = _download(name, revision, _SMALL_FILES, progress, cache)
         if weights:
-            read_model_config(folder)  # refuse an unsupported model before its gigabytes come
-            _download(name, folder.name, [file.name for file in weight_files(folder)], progress)
+            # An unsupported model is refused before its gigabytes come.
+            read_model_config(folder, overrides)
+            files = [file.name for file in weight_files(folder)]
+            _download(name, folder.name, files, progress, cache)
         return folder
 
 
-def _find_cached(name: str, revision: str | None, weights: bool) -> Path | None:
+def _find_cached(name: str, revision: str | None, weights: bool, cache: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     anchor = "config.json" if weights else "tokenizer.json"
-    found = try_to_load_from_cache(name, anchor, revision=revision)
+    found = try_to_load_from_cache(name, anchor, cache_dir=cache, revision=revision)
     if not isinstance(found, str):
         return None
     folder = Path(found).parent
@@ -64,7 +74,9 @@ def _find_cached(name: str, revision: str | None, weights: bool) -> Path | None:
     return folder if all(file.exists() for file in needed) else None
 
 
-def _download(name: str, revision: str | None, files: list[str], progress: bool) -> Path:
+def _download(
+    name: str, revision: str | None, files: list[str], progress: bool, cache: str | None
+) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
@@ -76,7 +88,9 @@ def _download(name: str, revision: str | None, files: list[str], progress: bool)
     if silence:
         disable_progress_bars()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, cache_dir=cache)
+        )
     finally:
         if silence:
             enable_progress_bars()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ringserve.backends.protocol import Activation
 from ringserve.errors import StartupError
@@ -60,9 +61,9 @@ class ModelConfig:
         return self.groups[0].rope.long_threshold
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
     """Read config.json, and refuse by name what the decoder cannot run."""
-    outer = _read_config_file(folder)
+    outer = _read_config_file(folder).overridden(overrides or {})
     model_type, stated = _text_model(outer)
     _refuse_unsupported(folder, outer, stated, model_type)
     refuse_unsupported_keys(stated)

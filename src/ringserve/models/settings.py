@@ -47,6 +47,16 @@ class Settings:
     def with_values(self, values: dict[str, Any]) -> "Settings":
         return replace(self, values=self.values | values)
 
+    def overridden(self, overrides: dict[str, Any]) -> "Settings":
+        """As vLLM applies --hf-overrides: a nested config is merged, and any other key replaced."""
+        values = self.values | overrides
+        if "rope_parameters" in overrides:  # the newer name of the same setting
+            values["rope_scaling"] = overrides.get("rope_scaling")
+        for key in overrides.keys() & self.values.keys():
+            if key.endswith("_config") and isinstance(overrides[key], dict):
+                values[key] = self.section(key).overridden(overrides[key]).values
+        return replace(self, values=values)
+
     def section(self, key: str) -> "Settings":
         values = self.get(key, {})
         if not isinstance(values, dict):

@@ -8,7 +8,7 @@ from ringserve.privacy.residue import WIPES_STACKS
 WARNING = "Privacy warning: "  # `ringserve verify` reads the lines that start so
 
 
-def broken_promises(config: EngineConfig) -> list[str]:
+def broken_promises(config: EngineConfig, stores_responses: bool = False) -> list[str]:
     broken = []
     if reason := why_not_wiping():
         broken.append(f"freed memory is not overwritten, because {reason}")
@@ -22,5 +22,10 @@ def broken_promises(config: EngineConfig) -> list[str]:
         broken.append(
             f"prompts stay in memory for {config.prefix_cache_ttl:g} s after their last use, "
             "because of --enable-prefix-caching"
+        )
+    if stores_responses:
+        broken.append(
+            f"responses stay in memory for {config.prefix_cache_ttl:g} s, "
+            "because of --enable-response-store"
         )
     return broken

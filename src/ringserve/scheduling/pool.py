@@ -1,6 +1,6 @@
 """The blocks of the KV cache: who holds them, and the edits that they are owed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ringserve.scheduling.prefixes import PrefixCache
 from ringserve.step import CacheEdit, CopySlots, ZeroBlocks
@@ -18,6 +18,7 @@ class BlockPool:
         self.references: dict[int, int] = {}
         self.blocks_zeroed = 0
         self.empty_slots = 0  # in the blocks of all block tables, which keep this count
+        self.evict_ring: Callable[[], bool] = lambda: False  # frees a kept ring, if one is to go
         # Freed blocks go out before fresh ones, whose pages the system has not had to supply yet.
         self._freed: list[int] = []
         self._next_fresh = 0
@@ -25,7 +26,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        """Blocks that no sequence holds, cached prefixes among them."""
+        """Blocks that no sequence holds, cached prefixes and kept rings among them."""
         return self.num_blocks - len(self.references)
 
     def allocate(self, count: int) -> list[int]:
@@ -50,6 +51,14 @@ class BlockPool:
                     unused.append(block)
         self.free(unused)
 
+    def set_aside(self, blocks: list[int]) -> None:
+        """Leave a ring's blocks as they are but count them as available, until freed or taken."""
+        for block in blocks:
+            del self.references[block]
+
+    def take_back(self, blocks: list[int]) -> None:
+        self.references.update(dict.fromkeys(blocks, 1))
+
     def free(self, blocks: list[int]) -> None:
         """Zero blocks that neither a sequence nor the prefix cache holds any more."""
         if not blocks:
@@ -73,7 +82,7 @@ class BlockPool:
         if not self._freed and self._next_fresh < self.num_blocks:
             self._next_fresh += 1
             return self._next_fresh - 1
-        if not self._freed:
+        if not self._freed and not self.evict_ring():
             assert self.prefixes is not None
             self.free([self.prefixes.evict()])
         return self._freed.pop()

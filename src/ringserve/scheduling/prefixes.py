@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import secrets
 import time
 from array import array
@@ -19,9 +20,11 @@ class Scope:
     owner: str = ""
     salt: str | None = None
     user: str | None = None
+    connection: str | None = None  # a socket, whose cache nobody else may use
 
-    def belongs_to(self, owner: str, user: str | None) -> bool:
-        return self.owner == owner and user in (None, self.user)
+    def belongs_to(self, owner: str, user: str | None, connection: str | None = None) -> bool:
+        is_user = self.owner == owner and user in (None, self.user)
+        return is_user and connection in (None, self.connection)
 
 
 @dataclass(slots=True)
@@ -35,8 +38,8 @@ class PrefixCache:
     """An index of blocks by content. A block that no sequence holds stays for `ttl` seconds."""
 
     def __init__(self, ttl: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._ttl = ttl
-        self._clock = clock
+        self.ttl = ttl
+        self.clock = clock
         self._secret = secrets.token_bytes(32)  # nobody can work out a digest, or a collision
         self._blocks: dict[Key, int] = {}
         self._entries: dict[int, _Entry] = {}
@@ -44,7 +47,7 @@ class PrefixCache:
 
     def root(self, scope: Scope, long_rope: bool) -> bytes:
         """The digest of an empty prefix."""
-        names = json.dumps([scope.owner, scope.salt, long_rope]).encode()
+        names = json.dumps([scope.owner, scope.salt, scope.connection, long_rope]).encode()
         return hashlib.sha256(self._secret + names).digest()
 
     @staticmethod
@@ -66,7 +69,7 @@ class PrefixCache:
     def keep(self, block: int) -> bool:
         """Take over a block that its last sequence let go, if it is indexed."""
         if block in self._entries:
-            self._idle[block] = self._clock() + self._ttl
+            self._idle[block] = self.clock() + self.ttl
         return block in self._entries
 
     def claim(self, block: int) -> None:
@@ -78,10 +81,14 @@ class PrefixCache:
         self._forget(block)
         return block
 
+    def idle_since(self) -> float:
+        """When the block that `evict` would give up was last used."""
+        return next(iter(self._idle.values()), math.inf) - self.ttl
+
     def seconds_to_expiry(self) -> float | None:
         if not self._idle:
             return None
-        return max(0.0, next(iter(self._idle.values())) - self._clock())
+        return max(0.0, next(iter(self._idle.values())) - self.clock())
 
     def expire(self) -> list[int]:
         blocks = []
@@ -89,12 +96,15 @@ class PrefixCache:
             blocks.append(self.evict())
         return blocks
 
-    def erase(self, owner: str | None, user: str | None = None) -> list[int]:
+    def erase(
+        self, owner: str | None, user: str | None = None, connection: str | None = None
+    ) -> list[int]:
         """Forget an owner's blocks, or with None everyone's. Return the idle ones."""
         blocks = [
             block
             for block, entry in self._entries.items()
-            if owner is None or entry.scope.belongs_to(owner, None if entry.several_users else user)
+            if owner is None
+            or entry.scope.belongs_to(owner, None if entry.several_users else user, connection)
         ]
         idle = [block for block in blocks if block in self._idle]
         for block in blocks:

@@ -3,6 +3,7 @@
 from ringserve.scheduling.prefixes import PrefixCache
 from ringserve.scheduling.sequence import Sequence
 from ringserve.scheduling.table import BlockTable
+from ringserve.step import UNBOUNDED
 
 
 def _reusable_blocks(sequence: Sequence, length: int) -> int:
@@ -40,9 +41,11 @@ def reuse_sibling(sequence: Sequence, table: BlockTable) -> None:
             return
 
 
-def reuse_prefix(sequence: Sequence, table: BlockTable, cache: PrefixCache) -> None:
+def reuse_prefix(
+    sequence: Sequence, table: BlockTable, cache: PrefixCache, most_tokens: int = UNBOUNDED
+) -> None:
     """Adopt the longest prefix of which the cache has every block that is still attended to."""
-    most = _reusable_blocks(sequence, sequence.num_tokens)
+    most = _reusable_blocks(sequence, min(sequence.num_tokens, most_tokens + 1))
     digests, size = _digests(sequence, cache, most), table.layout.block_size
     longest, last_missing = 0, [-1] * len(table.groups)
     for index in range(most):

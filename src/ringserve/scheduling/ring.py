@@ -9,7 +9,7 @@ from ringserve.config import CacheLayout
 from ringserve.scheduling.archive import UNIT, Archive, archive_slots
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.spans import Span, kept_before, runs, span_segments, spans_in_window
-from ringserve.scheduling.table import blocks_for
+from ringserve.scheduling.table import BlockTable, blocks_for
 from ringserve.step import Chunk, Segment
 
 DEFAULT_SLACK = 256
@@ -81,6 +81,7 @@ class Ring:
         self.groups: list[RingGroup] = []  # empty until reserved
         self.held_from: int | None = None  # an ask that forked here is reading the blocks
         self.floor = origin  # the slots of earlier positions may have been used again
+        self.resumable_from = 0  # of a ring that was taken over or copied: see earliest_resume
         self.spans: list[Span] = []  # all of them, by position
         self._sinks = Span(origin, origin + shape.sinks, 0)
         self._pins: dict[int, Span] = {}
@@ -103,6 +104,29 @@ class Ring:
         for group in self.groups:
             self.pool.release(group.ring + group.kept)
         self.groups = []
+
+    def earliest_resume(self, length: int) -> int:
+        """The shortest prefix whose whole window is still here, after `length` were written."""
+        if length <= min(group.window for group in self.groups) + self.shape.slack:
+            return self.resumable_from
+        return max(self.resumable_from, length - self.shape.slack)
+
+    def copy_ring(self, other: "Ring", earliest: int, length: int) -> None:
+        """Begin with the first `length` positions of a ring of the same shape, without pins."""
+        self.resumable_from = earliest
+        for number, (ours, theirs) in enumerate(zip(self.groups, other.groups, strict=True)):
+            self._copy_in(number, theirs.ring, ours.ring, max(0, earliest - ours.window), length)
+            if ours.kept:
+                self._copy_in(number, theirs.kept, ours.kept, 0, min(self.shape.sinks, length))
+
+    def copy_table(self, table: BlockTable) -> None:
+        """Begin with what ordinary blocks hold, which must be no more than a window."""
+        self.resumable_from = table.length if any(table.first_held) else 0
+        for number, (ours, theirs) in enumerate(zip(self.groups, table.groups, strict=True)):
+            start = table.first_held[number] * self.layout.block_size
+            self._copy_in(number, theirs, ours.ring, start, table.length)
+            if ours.kept:
+                self._copy_in(number, theirs, ours.kept, 0, min(self.shape.sinks, table.length))
 
     def evicted(self, length: int) -> int:
         """Of the positions below `length`, how many the last one does not see."""
@@ -224,6 +248,12 @@ class Ring:
                     self._slots(group.kept, span.slot + start - span.start, end - start),
                     number,
                 )
+
+    def _copy_in(
+        self, group: int, source: "array[int]", target: "array[int]", start: int, end: int
+    ) -> None:
+        sources, targets = (self._slots(blocks, start, end - start) for blocks in (source, target))
+        self.pool.copy(sources, targets, group)
 
     def _slots(self, blocks: "array[int]", first: int, count: int) -> list[int]:
         size = self.layout.block_size

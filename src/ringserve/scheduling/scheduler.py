@@ -5,7 +5,9 @@ from collections import abc, deque
 from ringserve.scheduling import reuse
 from ringserve.scheduling.admission import Usage, WaitingQueue
 from ringserve.scheduling.budget import TokenBudget
+from ringserve.scheduling.kept_rings import KeptRings
 from ringserve.scheduling.pool import BlockPool
+from ringserve.scheduling.prefixes import Scope
 from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.scheduled import Limits, ScheduledSequence
 from ringserve.scheduling.sequence import Sequence
@@ -22,6 +24,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
+        self.kept_rings = None if pool.prefixes is None else KeptRings(pool, pool.prefixes)
         self.budget = TokenBudget(limits)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # these hold blocks; a stream at rest is not here
@@ -72,19 +75,34 @@ class Scheduler:
         if isinstance(memory, Ring) and memory.groups:
             self.reserved_blocks -= memory.num_blocks
             self.stream_blocks -= memory.num_blocks if sequence.in_stream else 0
+            if self.kept_rings is not None and sequence.scope is not None:
+                self.kept_rings.keep(sequence)
         memory.release()
         sequence.void()
         sequence.wipe()
         sequence.task = None
         self.num_removed += 1
 
-    def erase_prefixes(self, owner: str | None, user: str | None = None) -> None:
+    def erase_prefixes(
+        self, owner: str | None, user: str | None = None, connection: str | None = None
+    ) -> None:
         """Zero an owner's cached prefixes, or with None everyone's. Blocks in use go when freed."""
-        if self.pool.prefixes is not None:
+
+        def matches(scope: Scope) -> bool:
+            return owner is None or scope.belongs_to(owner, user, connection)
+
+        if self.pool.prefixes is not None and self.kept_rings is not None:
             for sequence in (*self.running, *self.waiting):
-                if owner is not None and sequence.scope and sequence.scope.belongs_to(owner, user):
+                if sequence.scope and matches(sequence.scope):
                     sequence.scope = None
-            self.pool.free(self.pool.prefixes.erase(owner, user))
+            self.pool.free(self.pool.prefixes.erase(owner, user, connection))
+            self.kept_rings.erase(matches)
+
+    def seconds_to_expiry(self) -> float | None:
+        """Until `schedule` has a cached prefix or a kept ring to zero."""
+        caches = (cache for cache in (self.pool.prefixes, self.kept_rings) if cache is not None)
+        waits = (cache.seconds_to_expiry() for cache in caches)
+        return min((wait for wait in waits if wait is not None), default=None)
 
     def schedule(
         self, placeholders: abc.Mapping[Sequence, int] | None = None
@@ -95,8 +113,9 @@ class Scheduler:
         logits request of the previous step that samples its token.
         """
         placeholders = placeholders or {}
-        if self.pool.prefixes is not None:
+        if self.pool.prefixes is not None and self.kept_rings is not None:
             self.pool.free(self.pool.prefixes.expire())
+            self.kept_rings.expire()
         for sequence in [each for each in self.running if not each.samples and each.in_stream]:
             if not sequence.remaining:
                 del self.running[sequence]
@@ -144,7 +163,7 @@ class Scheduler:
                 memory.commit(scheduled.chunks, probes)
                 sequence.forget(memory.shape.window + memory.shape.slack)
                 continue
-            if self.pool.prefixes is not None:
+            if sequence.scope is not None and self.pool.prefixes is not None:
                 reuse.offer_prefix(sequence, memory, self.pool.prefixes)
             if memory.slides:
                 memory.trim(scheduled.end)
@@ -198,7 +217,7 @@ class Scheduler:
         """Take what can be reused, if the rest of the sequence's tokens will fit."""
         if isinstance(table := sequence.memory, Ring):
             if has_room := self._make_room(sequence, usage):
-                self._reserve(table)
+                self._start_ring(sequence, table)
             return has_room
         cache = self.pool.prefixes if sequence.scope is not None else None
         if cache is not None:
@@ -211,10 +230,21 @@ class Scheduler:
             return False
         sequence.num_computed = table.origin + table.length
         if cache is not None and sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-            self.prefix_queries += sequence.num_tokens
-            self.prefix_hits += cached
+            self._count_hit(sequence, cached)
         return True
+
+    def _start_ring(self, sequence: Sequence, ring: Ring) -> None:
+        if self.kept_rings is None or sequence.scope is None:
+            self._reserve(ring)
+            return
+        sequence.num_computed = self.kept_rings.start(sequence, self.running)
+        self.reserved_blocks += ring.num_blocks
+        self._count_hit(sequence, sequence.num_computed)
+
+    def _count_hit(self, sequence: Sequence, cached: int) -> None:
+        sequence.cached_tokens = cached
+        self.prefix_queries += sequence.num_tokens
+        self.prefix_hits += cached
 
     def _allocate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Grow the block tables, oldest first, and drop what is preempted to make room."""

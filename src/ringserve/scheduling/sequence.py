@@ -1,5 +1,6 @@
 """A run of tokens, and how far the cache has caught up with it."""
 
+import hashlib
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -45,12 +46,18 @@ class Sequence:
         self.epoch = 0  # what was scheduled in an earlier epoch is void
         self.long_rope = False
         self.digests: list[bytes] = []
+        self.forgotten = hashlib.sha256()  # of the tokens that a ring with a scope has dropped
         self.blocks_offered = 0
 
     @property
     def remaining(self) -> int:
         count = self.num_tokens - self.num_computed
         return count if self.samples or not count else count - 1
+
+    @property
+    def first_held(self) -> int:
+        """The position of the oldest token that is not forgotten."""
+        return self._first
 
     def tokens(self, start: int, end: int) -> "array[int]":
         first = self._first
@@ -86,12 +93,14 @@ class Sequence:
         if old > 0 and 2 * old >= len(self._tokens):
             self._tokens, stale = self._tokens[old:], self._tokens
             self._first += old
-            _zero(stale)
+            if self.scope is not None:
+                self.forgotten.update(stale[:old])
+            zero(stale)
 
     def wipe(self) -> None:
-        _zero(self._tokens)
-        self.digests = []
+        zero(self._tokens)
+        self.digests, self.forgotten = [], hashlib.sha256()
 
 
-def _zero(tokens: "array[int]") -> None:
+def zero(tokens: "array[int]") -> None:
     memoryview(tokens).cast("B")[:] = bytes(len(tokens) * tokens.itemsize)

@@ -20,6 +20,7 @@ from ringserve.server.http.middleware import (
 )
 from ringserve.server.http.openapi import DocumentedApp
 from ringserve.server.openai.missing_routes import missing_routes
+from ringserve.server.openai.responses.routes import response_routes
 from ringserve.server.openai.routes import model_routes, status_routes
 from ringserve.server.service import Service
 from ringserve.server.streams.routes import stream_routes
@@ -48,8 +49,8 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
                 CORSMiddleware,
                 allow_origins=access.allowed_origins,
                 allow_credentials=settings.allow_credentials,
-                allow_methods=["*"],
-                allow_headers=["*"],
+                allow_methods=settings.allowed_methods,
+                allow_headers=settings.allowed_headers,
                 expose_headers=["X-Request-Id", "X-Audit-Id", "Retry-After"],
             ),
             Middleware(KeyCheck, access),
@@ -59,6 +60,7 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
     add_error_handlers(app)
     service.metrics.watch_streams(lambda: sessions.queued_tokens)
     app.include_router(model_routes(service))
+    app.include_router(response_routes(service, access))
     app.include_router(status_routes(service))
     app.include_router(stream_routes(sessions, access, service.wiper))
     app.include_router(console_routes(service, access))

@@ -68,6 +68,7 @@ def serve(
         ws_max_size=2 * MAX_FRAME_BYTES,
         ws_ping_interval=_PING_SECONDS,
         ws_ping_timeout=_PING_SECONDS,
+        timeout_keep_alive=service.settings.keep_alive,  # type: ignore[arg-type]
         lifespan="off",
         log_config=None,
         log_level=service.settings.log_level,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ringserve.frontend.engine import Engine
+from ringserve.frontend.scoped_cache import ScopedCache
 from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.residue import WipingExecutor
 from ringserve.server.http import limits
@@ -13,6 +14,7 @@ from ringserve.server.http.budget import ByteBudget, Share
 from ringserve.server.http.errors import HttpError, audit_unavailable
 from ringserve.server.http.wiper import Wiper
 from ringserve.server.metrics import Metrics
+from ringserve.server.openai.responses.history import StoredResponse
 from ringserve.server.settings import ServerSettings
 
 Result = TypeVar("Result")
@@ -36,7 +38,8 @@ class Service:
         self.requests = 0  # under way
         self._small_lane = WipingExecutor(8, "request")
         self._large_lane = WipingExecutor(1, "large-request")
-        self._bodies = ByteBudget()
+        self.bodies = ByteBudget()
+        self.responses: ScopedCache[StoredResponse] = engine.new_cache()
         metrics.watch(engine)
         metrics.watch_audit_log(lambda: audit_log is not None and not audit_log.flush())
 
@@ -63,7 +66,7 @@ class Service:
         self.check_ready()
         self.requests += 1
         try:
-            with self._bodies.share() as share:
+            with self.bodies.share() as share:
                 yield share
         finally:
             self.requests -= 1
@@ -74,13 +77,12 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
     def record_once_wiped(
-        self, event: str, fields: dict[str, Any], cacheable: bool = False
+        self, event: str, fields: dict[str, Any], kept_as: str | None = None
     ) -> None:
         """Wipe what ended work left behind, and then tell the audit log what became of it."""
 
         def record(wiped: asyncio.Future[bool]) -> None:
-            cached = cacheable and self.engine.config.enable_prefix_caching
-            erasure = "prefix_cached" if cached else "wiped"
+            erasure = kept_as or "wiped"
             if self.audit_log is not None:
                 self.audit_log.record(
                     event, **fields, erasure=erasure if wiped.result() else "incomplete"

@@ -1,11 +1,12 @@
 """Turns a conversation into a prompt with the model's own template."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from ringserve.compare import shared_length
 from ringserve.errors import RequestError, StartupError
 from ringserve.text import rewrites
 from ringserve.text.codec import Codec
@@ -13,7 +14,7 @@ from ringserve.text.jinja import Template
 from ringserve.text.markers import restore_breaks
 from ringserve.text.messages import ROLES, Message, read_messages
 from ringserve.text.pieces import LengthCheck
-from ringserve.text.template_traits import PROBE, TemplateTraits, shared_length
+from ringserve.text.template_traits import PROBE, TemplateTraits
 from ringserve.text.tools import Tool, check_tools, with_defaults
 
 _RESERVED_KWARGS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
@@ -51,8 +52,12 @@ class ChatTemplate:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         check_length: LengthCheck | None = None,
+        tokenize: Callable[..., "array[int]"] | None = None,
     ) -> ChatPrompt:
-        """The prompt for OpenAI-shaped messages. Control markers in them are plain text."""
+        """The prompt for OpenAI-shaped messages. Control markers in them are plain text.
+
+        `tokenize` stands in for the tokenizer's `encode_rendered`, to reuse an earlier prompt.
+        """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.",
@@ -66,7 +71,7 @@ class ChatTemplate:
             text = self._render_unfinished(chat, offered, kwargs)
         else:
             text = self.render(chat, offered, add_generation_prompt, kwargs)
-        token_ids = self._tokenizer.encode_rendered(text, check_length=check_length)
+        token_ids = (tokenize or self._tokenizer.encode_rendered)(text, check_length=check_length)
 
         system = list(takewhile(lambda each: each["role"] in ("system", "developer"), chat))
         try:

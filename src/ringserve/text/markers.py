@@ -28,6 +28,8 @@ class Markers:
         self._longest = max(map(len, words))
 
     def escape(self, text: str) -> str:
+        if len(text) <= _SCAN and self._marker.search(text) is None:
+            return text
         return "".join([self._escape_part(text, at) for at in range(0, len(text), _SCAN)])
 
     def _escape_part(self, text: str, start: int) -> str:

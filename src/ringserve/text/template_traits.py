@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
+from ringserve.compare import shared_length
 from ringserve.text.call_reader import CallReader
 from ringserve.text.cursor import Cursor, Mismatch, finish
 from ringserve.text.events import Event, ToolCall
@@ -212,9 +212,3 @@ def end_of_calls(form: CallFormat, text: str, name: str = PROBE) -> int:
     except Mismatch:
         return 0
     return cursor.at if any(isinstance(each, ToolCall) for each in events) else 0
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many items two sequences have in common at their start."""
-    pairs = zip(first, second, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ringserve.compare import shared_length
 from ringserve.step import UNBOUNDED
 from ringserve.text.detokenizer import Detokenizer
 from ringserve.text.events import Content, Event, Reasoning, ToolCall
 from ringserve.text.messages import Message
 from ringserve.text.reply_parser import ReplyParser, ReplySyntax
-from ringserve.text.template_traits import shared_length
 from ringserve.text.tokenizer import Tokenizer
 from ringserve.text.transcript import Transcript
 

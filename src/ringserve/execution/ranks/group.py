@@ -135,7 +135,10 @@ def _assign(config: EngineConfig, checkpoint: Checkpoint, spawner: Spawner) -> l
     if spawner.store_address is None:  # one host, so the ranks need not look for the model
         config = replace(config, model=str(checkpoint.folder))
     # What is not a plain value, such as speculation, is the engine's business alone.
-    flags = {k: v for k, v in vars(config).items() if isinstance(v, str | int | float)}
+    flags: dict[str, object] = {
+        k: v for k, v in vars(config).items() if isinstance(v, str | int | float)
+    }
+    flags["hf_overrides"] = config.hf_overrides
     hosts = [placement.host for placement in spawner.placements]
     size = config.tensor_parallel_size
     stage_hosts = [set(hosts[first : first + size]) for first in range(0, len(hosts), size)]

@@ -21,7 +21,7 @@ _WAITS = (0.3, 0.3, 0.6, 1.0, 2.0)
 class Traits:
     """What the operator's flags change about the checks."""
 
-    caches_prefixes: bool
+    keeps_requests: bool  # as prefixes or stored responses, until they are erased
     runs_two_requests: bool
 
 
@@ -109,7 +109,7 @@ class Examination:
             path(probe, secret)
             if path is paths.large_schema:
                 self.piped_bytes += traces.unexplained_writes(self._subject) - written
-            if self._traits.caches_prefixes:
+            if self._traits.keeps_requests and path is not paths.response_socket:
                 read_reply(probe.send("DELETE", "/v1/streams"))
             yield secret
 

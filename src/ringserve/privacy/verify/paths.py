@@ -11,6 +11,8 @@ from typing import Any
 from ringserve.privacy.verify.probe import Probe, Secret, Socket, UnexpectedReplyError, read_reply
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_RESPONSES = "/v1/responses"
+_BRIEF = {"max_output_tokens": 2, "ignore_eos": True}
 _ENDLESS = {"window": 32, "max_tokens": 400_000, "ignore_eos": True}
 # Python keeps a text in one, two or four bytes a character, by its widest.
 _WIDER = ("नमस्ते", "🙏")
@@ -41,6 +43,36 @@ def chat(probe: Probe, secret: Secret) -> None:
     choice = {"type": "function", "function": {"name": secret.word}}
     body = {"messages": messages, "tools": [_tool(secret)], "tool_choice": choice}
     probe.post(_CHAT, body | {"stream": True, "max_tokens": 6, "window": 32})
+
+
+def rolled_chat(probe: Probe, secret: Secret) -> None:
+    """With prefix caching, its ring and its tokens are kept for the second turn."""
+    messages = [{"role": "user", "content": secret.text * 32}]
+    for role in ("assistant", "user"):
+        probe.post(_CHAT, {"messages": messages, "max_tokens": 2, "window": 32})
+        messages.append({"role": role, "content": secret.text})
+
+
+def response(probe: Probe, secret: Secret) -> None:
+    """With the response store, it is kept and then continued."""
+    first = json.loads(probe.post(_RESPONSES, _response_body(secret)))
+    previous_id = first["id"] if first["store"] else None
+    body = {"input": secret.text, "previous_response_id": previous_id, "stream": True}
+    probe.post(_RESPONSES, body | _BRIEF)
+    probe.post(_RESPONSES, {"input": secret.text, "previous_response_id": secret.word}, 400)
+
+
+def response_socket(probe: Probe, secret: Secret) -> None:
+    """It closes with responses kept, running and queued. Nothing else erases them."""
+    link, create = probe.socket(_RESPONSES), "response.create"
+    link.call(create, "response.incomplete", input=secret.text, stream_id=secret.word, **_BRIEF)
+    ring = {"input": secret.text * 32, "window": 32, **_BRIEF}
+    first = link.call(create, "response.incomplete", **_response_body(secret) | ring)["response"]
+    link.call(create, "error", input=[{"type": secret.word}])
+    endless = ring | {"input": secret.text, "max_output_tokens": _ENDLESS["max_tokens"]}
+    link.call(create, "response.created", previous_response_id=first["id"], **endless)
+    link.send(create, **endless)
+    link.connection.close()
 
 
 def large_body(probe: Probe, secret: Secret) -> None:
@@ -174,6 +206,21 @@ def filler(probe: Probe) -> int:
     return probe.tokenize("0")[-1]
 
 
+def _response_body(secret: Secret) -> dict[str, Any]:
+    call = {
+        "call_id": secret.word,
+        "name": secret.word,
+        "arguments": json.dumps({"a": secret.word}),
+    }
+    items = [
+        {"role": "user", "content": secret.text + _WIDER[0]},
+        {"type": "function_call", **call},
+        {"type": "function_call_output", "call_id": secret.word, "output": secret.text + _WIDER[1]},
+    ]
+    labels = {"metadata": {secret.word: secret.word}, "prompt_cache_key": secret.word}
+    return {"input": items, "instructions": secret.text, **labels, **_BRIEF}
+
+
 def _tool(secret: Secret) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"code": {"enum": [secret.word]}}}
     return {"type": "function", "function": {"name": secret.word, "parameters": parameters}}
@@ -185,6 +232,9 @@ PATHS: dict[str, Path] = {
     "prompt of token ids": token_ids,
     "text that the model wrote": generated,
     "streamed chat with a tool": chat,
+    "chat on a ring": rolled_chat,
+    "responses over HTTP": response,
+    "responses on a socket, closed": response_socket,
     "large body": large_body,
     "large schema": large_schema,
     "tokenize and detokenize": tokenizer,
@@ -199,4 +249,4 @@ PATHS: dict[str, Path] = {
     "stream, expired": stream_expired,
     "streams, refused": stream_refused,
 }
-NEED_A_TEMPLATE = (chat, chat_stream)
+NEED_A_TEMPLATE = (chat, chat_stream, rolled_chat, response, response_socket)

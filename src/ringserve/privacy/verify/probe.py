@@ -90,10 +90,18 @@ class Probe:
     ) -> str:
         return read_reply(self.send("POST", path, body, headers), status)
 
-    def socket(self) -> "Socket":
+    def socket(self, path: str = "/v1/streams") -> "Socket":
         tls = self._subject.tls
-        url = f"{'wss' if tls else 'ws'}://127.0.0.1:{self._subject.port}/v1/streams"
-        connection = connect(url, ssl=tls, proxy=None, ping_interval=None, open_timeout=_PATIENCE)
+        url = f"{'wss' if tls else 'ws'}://127.0.0.1:{self._subject.port}{path}"
+        headers = None if path == "/v1/streams" else self.headers  # a stream's key is in a frame
+        connection = connect(
+            url,
+            ssl=tls,
+            additional_headers=headers,
+            proxy=None,
+            ping_interval=None,
+            open_timeout=_PATIENCE,
+        )
         return Socket(self._open.enter_context(connection), self._subject.key)
 
 
@@ -116,7 +124,8 @@ class Socket:
     def wait_for(self, expected: str) -> dict[str, Any]:
         while (reply := json.loads(self.connection.recv(_PATIENCE)))["type"] != expected:
             if reply["type"] == "error":
-                raise UnexpectedReplyError(f"A stream's command failed: {reply['message']}")
+                message = reply.get("error", reply)["message"]
+                raise UnexpectedReplyError(f"A command failed: {message}")
         return dict(reply)
 
 

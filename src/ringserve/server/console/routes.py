@@ -140,7 +140,10 @@ def console_routes(service: Service, access: Access) -> APIRouter:
     engine, name = service.engine, service.settings.model_names[0]
     config = EngineConfig(model=name, block_size=engine.config.block_size, max_streams=MAX_STREAMS)
     planner = Planner(
-        Setup(config=config, shape=read_model_config(Path(engine.ready.model_folder)))
+        Setup(
+            config=config,
+            shape=read_model_config(Path(engine.ready.model_folder), config.hf_overrides),
+        )
     )
     layout = engine.layout
     served = {

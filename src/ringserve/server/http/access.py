@@ -2,8 +2,11 @@
 
 import hmac
 import ipaddress
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+from ringserve.server.http.errors import HttpError
 from ringserve.server.http.keys import Key, digest
 
 
@@ -17,6 +20,7 @@ class Access:
         loopback: bool = True,
     ) -> None:
         self._keys = {key.name: key for key in keys}
+        self._under_way: Counter[str] = Counter()
         self.allowed_origins = [origin.lower().rstrip("/") for origin in allowed_origins]
         self._allowed_hosts = {_host_name(host) for host in allowed_hosts}
         # A server on a network goes by names that it cannot know, and a key stops other sites.
@@ -41,6 +45,19 @@ class Access:
         """A name that was removed meanwhile may begin nothing more."""
         limit = 0 if self._keys else None
         return self._keys.get(name) or Key(name, (), limit, limit)
+
+    @contextmanager
+    def request_of(self, owner: str) -> Iterator[None]:
+        """Count a request against its key's limit while it lasts."""
+        limit = self.key_named(owner).max_concurrent_requests
+        if limit is not None and self._under_way[owner] >= limit:
+            message = f"This key has its limit of {limit} requests at once. Retry shortly."
+            raise HttpError(429, message, code="key_limit")
+        self._under_way[owner] += 1
+        try:
+            yield
+        finally:
+            self._under_way[owner] -= 1
 
     def replace_keys(self, keys: Iterable[Key]) -> set[str]:
         """Returns the names that are gone."""

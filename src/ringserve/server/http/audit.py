@@ -58,7 +58,7 @@ class Audited:
                     "prompt_tokens": usage.get("prompt_tokens"),
                     "completion_tokens": usage.get("completion_tokens"),
                 },
-                cacheable=bool(usage),
+                state.get("kept_as"),
             )
 
     def _route(self, scope: Scope) -> str:

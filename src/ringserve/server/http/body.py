@@ -44,6 +44,10 @@ async def read_body(request: Request, share: Share) -> bytearray:
 
 
 def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
+    return check_fields(parse_json(body), schema)
+
+
+def parse_json(body: bytes | bytearray) -> Any:
     _check_counts(body)
     # Not pydantic's parser, which keeps the strings that it has seen in a cache.
     try:
@@ -57,6 +61,10 @@ def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
     except ValueError:
         raise RequestError("The body is not UTF-8, or holds a number too long to read.") from None
     _check_values([value], depth=0)
+    return value
+
+
+def check_fields(value: Any, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
@@ -77,7 +85,7 @@ def _check_size(size: int) -> None:
         )
 
 
-def _check_counts(body: bytearray) -> None:
+def _check_counts(body: bytes | bytearray) -> None:
     quotes = body.count(b'"') - body.count(b'\\"')
     for name, count, most in (
         ("opening brackets", body.count(b"[") + body.count(b"{"), limits.MAX_JSON_BRACKETS),

@@ -80,7 +80,8 @@ class LimitedHttp(H11Protocol):
         # These would hold the URL, the headers and any unread body until the next request.
         self.scope = self.headers = self.cycle.scope = None  # type: ignore[assignment]
         self.cycle.body = bytearray()
-        self._await_head()  # first, since a pipelined request starts in the next call
+        # First, since a pipelined request starts in the next call.
+        self._await_head(idle=self.timeout_keep_alive)
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -89,11 +90,12 @@ class LimitedHttp(H11Protocol):
         self._unset_keepalive_if_required()  # after a reset, the timer would hold on to the buffers
         self.app_state[LIFETIME].release()
 
-    def _await_head(self) -> None:
+    def _await_head(self, idle: float = 0) -> None:
         """uvicorn's own timer starts only after a reply, and any byte stops it."""
         self._stop_head_timer()
         if not self.transport.is_closing():
-            self._head_timer = self.loop.call_later(limits.HEAD_TIMEOUT, self._close_if_idle)
+            seconds = idle + limits.HEAD_TIMEOUT
+            self._head_timer = self.loop.call_later(seconds, self._close_if_idle)
 
     def _stop_head_timer(self) -> None:
         if self._head_timer is not None:

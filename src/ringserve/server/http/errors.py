@@ -46,7 +46,7 @@ def error_body(error: RingserveError) -> dict[str, Any]:
     param, code = (
         (error.param, error.code) if isinstance(error, RequestError) else (None, "internal_error")
     )
-    kind = _TYPES.get(_status(error), "BadRequestError")
+    kind = _TYPES.get(error_status(error), "BadRequestError")
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
@@ -58,10 +58,17 @@ class _ErrorResponse(JSONResponse):
         await super().__call__(scope, receive, send)
 
 
+def refusal_reason(error: RingserveError) -> str | None:
+    """Why there was no room for work that may be retried, as the metrics name it."""
+    if not isinstance(error, RequestError) or error_status(error) not in (429, 503):
+        return None
+    return error.reason if isinstance(error, OverloadedError) else error.code
+
+
 def error_response(error: RingserveError) -> JSONResponse:
-    response = _ErrorResponse(error_body(error), _status(error))
-    if isinstance(error, RequestError) and response.status_code in (429, 503):
-        response.refusal = error.reason if isinstance(error, OverloadedError) else error.code
+    response = _ErrorResponse(error_body(error), error_status(error))
+    response.refusal = refusal_reason(error)
+    if response.refusal is not None:
         seconds = error.retry_after if isinstance(error, OverloadedError) else 1
         response.headers["Retry-After"] = str(max(1, math.ceil(seconds)))
     elif response.status_code == 401:
@@ -105,7 +112,7 @@ def add_error_handlers(app: FastAPI) -> None:
         return response
 
 
-def _status(error: RingserveError) -> int:
+def error_status(error: RingserveError) -> int:
     if isinstance(error, HttpError):
         return error.status
     if isinstance(error, OverloadedError):

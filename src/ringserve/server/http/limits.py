@@ -23,6 +23,8 @@ MAX_JSON_COMMAS = 2_000_000
 MAX_PROMPTS = 512
 MAX_TOTAL_CHOICES = 1024  # prompts times n
 MAX_LABEL_LENGTH = 1024  # of model, user, cache_salt and request_id
+MAX_SOCKET_REQUESTS = 64  # unfinished responses on one socket
+MAX_RUNNING_LANES = 16  # of those, the ones that run at once
 
 # A reply that is not streamed is held whole. Each token and each listed alternative is one entry.
 MAX_REPLY_ENTRIES = 500_000

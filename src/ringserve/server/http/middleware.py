@@ -7,7 +7,6 @@ import contextlib
 import logging
 import re
 import uuid
-from collections import Counter
 from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -144,23 +143,18 @@ class KeyLimit:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
-        self._under_way: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or is_open(scope):
             await self._app(scope, receive, send)
             return
-        owner = scope["state"]["owner"]
-        limit = self._access.key_named(owner).max_concurrent_requests
-        if limit is not None and self._under_way[owner] >= limit:
-            message = f"This key has its limit of {limit} requests at once. Retry shortly."
-            await refuse(HttpError(429, message, code="key_limit"), scope, receive, send)
-            return
-        self._under_way[owner] += 1
-        try:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._access.request_of(scope["state"]["owner"]))
+            except HttpError as refusal:
+                await refuse(refusal, scope, receive, send)
+                return
             await self._app(scope, receive, send)
-        finally:
-            self._under_way[owner] -= 1
 
 
 def header_owner(access: Access, scope: Scope) -> str | None:

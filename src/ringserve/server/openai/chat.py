@@ -6,39 +6,64 @@ from typing import Any
 from ringserve.errors import RequestError
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
-from ringserve.server.openai.job import Caller, Job, Piece, Writer
+from ringserve.scheduling.prefixes import Scope
+from ringserve.server.openai.job import Caller, CompletionJob, Job, Piece, Writer
 from ringserve.server.openai.params import (
     engine_request,
     length_check,
     sampling_params,
+    score_writer,
     structured_outputs,
     truncated,
 )
-from ringserve.server.openai.schemas import ChatBody
+from ringserve.server.openai.schemas import ChatBody, ToolChoice
 from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.openai.tokenization import chat_prompt
 from ringserve.server.service import Service
-from ringserve.text.replies import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
-from ringserve.text.tokenizer import Tokenizer
+from ringserve.text.replies import (
+    CallArguments,
+    CallStart,
+    Content,
+    Event,
+    Reasoning,
+    ReplyPlan,
+    ToolCall,
+)
+from ringserve.text.tools import Tool, check_tools
+
+_MESSAGE_NULLS = dict.fromkeys(("refusal", "reasoning", "annotations", "audio", "function_call"))
+_PROMPT_NULLS = dict.fromkeys(("prompt_logprobs", "prompt_token_ids", "prompt_text"))
 
 
 def start_chat(service: Service, body: ChatBody, caller: Caller) -> Job:
+    request, plan = chat_request(service, body, caller, stream_calls=body.stream)
+    writer = _ChatWriter(request, body, score_writer(service, body))
+    return CompletionJob(service, body, caller, [writer], plan)
+
+
+def chat_request(
+    service: Service, body: ChatBody, caller: Caller, *, stream_calls: bool
+) -> tuple[Request, ReplyPlan]:
+    """What the engine is asked for a conversation, by this route or by `/v1/responses`."""
     service.check_model(body.model)
-    engine = service.engine
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
-    prompt = chat_prompt(service, body, body.messages, length_check(service, body))
+    if body.tool_choice == "none" and service.settings.hides_unusable_tools:
+        body.tools = None
+    scope = Scope(caller.owner, body.cache_salt, body.user, caller.connection)
+    prompt = chat_prompt(service, body, body.messages, length_check(service, body), scope)
+    tools, tool_choice = _allowed_tools(body)
     token_ids = truncated(service, body, prompt.token_ids)
-    plan = engine.inputs.plan_reply(
+    plan = service.engine.inputs.plan_reply(
         token_ids,
-        tools=body.tools,
-        tool_choice=body.tool_choice,
+        tools=tools,
+        tool_choice=tool_choice,
         response_format=body.response_format,
         structured_outputs=structured_outputs(body),
         parallel_tool_calls=body.parallel_tool_calls,
-        stream_calls=body.stream,
+        stream_calls=stream_calls,
     )
     logprobs = body.top_logprobs if body.logprobs else None
     params = sampling_params(
@@ -48,8 +73,21 @@ def start_chat(service: Service, body: ChatBody, caller: Caller) -> Job:
     if body.truncation_side == "left":
         pinned -= len(prompt.token_ids) - len(token_ids)
     pinned = max(0, min(pinned, len(token_ids)))
-    request = engine_request(body, caller, token_ids, plan.apply(params), pinned)
-    return Job(service, body, caller, [_ChatWriter(request, body, engine.tokenizer)], plan)
+    return engine_request(body, caller, token_ids, plan.apply(params), pinned), plan
+
+
+def _allowed_tools(body: ChatBody) -> tuple[list[Tool] | None, ToolChoice | None]:
+    """`allowed_tools` narrows what may be called, while the prompt still shows every tool."""
+    choice = body.tool_choice
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return body.tools, choice
+    allowed = choice.get("allowed_tools")
+    if isinstance(allowed, dict):
+        names = {tool["function"]["name"] for tool in check_tools(allowed.get("tools"))}
+        tools = [tool for tool in body.tools or () if tool["function"]["name"] in names]
+        if len(tools) == len(names) > 0:
+            return tools, allowed.get("mode", "auto")
+    raise RequestError("allowed_tools must list some of the request's tools.", param="tool_choice")
 
 
 class _ChatWriter(Writer):
@@ -57,10 +95,10 @@ class _ChatWriter(Writer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, body: ChatBody, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, body: ChatBody, scores: ScoreWriter) -> None:
         super().__init__(request, repeats=int(body.return_token_ids))
         self._body = body
-        self._scores = ScoreWriter(tokenizer, body.return_tokens_as_token_ids)
+        self._scores = scores
         self._calls = [0] * body.n
         # What is said of the prompt stands beside the choices, once.
         self._about_prompt: dict[str, Any] = {}
@@ -95,13 +133,13 @@ class _ChatWriter(Writer):
 
     def whole(self, choices: list[Piece]) -> dict[str, Any]:
         for choice in choices:
-            message = {"refusal": None, "reasoning": None} | choice.pop("delta")
+            message = _MESSAGE_NULLS | choice.pop("delta")
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if "tool_calls" in message and not message["content"]:
                 message["content"] = None
             choice["message"] = message
-        return {"choices": choices} | self._about_prompt
+        return {"choices": choices} | _PROMPT_NULLS | self._about_prompt
 
     def _change(self, index: int, events: list[Event]) -> dict[str, Any]:
         change: dict[str, Any] = {}

@@ -1,19 +1,21 @@
 """`/v1/completions`."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from ringserve.errors import RequestError
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
 from ringserve.server.http.limits import MAX_TOTAL_CHOICES
-from ringserve.server.openai.job import Caller, Job, Piece, Writer
+from ringserve.server.openai.job import Caller, CompletionJob, Job, Piece, Writer
 from ringserve.server.openai.params import (
     engine_request,
     length_check,
     sampling_params,
+    score_writer,
     structured_outputs,
     truncated,
 )
@@ -21,7 +23,6 @@ from ringserve.server.openai.schemas import CompletionBody
 from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.service import Service
 from ringserve.step import ScoredToken
-from ringserve.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -45,7 +46,7 @@ def start_completion(service: Service, body: CompletionBody, caller: Caller) -> 
         "logprobs": body.logprobs,
         "prompt_logprobs": max((count for count in wanted if count is not None), default=None),
     }
-    writers = []
+    writers, new_scores = [], partial(score_writer, service, body)
     for number, prompt in enumerate(prompts):
         if isinstance(prompt, str):
             check = length_check(service, body)
@@ -61,8 +62,8 @@ def start_completion(service: Service, body: CompletionBody, caller: Caller) -> 
             verbatim = isinstance(prompt, str) and len(token_ids) == len(whole)
             echo = str(prompt) if verbatim else tokenizer.decode(token_ids, False)
         request = engine_request(body, caller, token_ids, params)
-        writers.append(_CompletionWriter(request, body, tokenizer, number * body.n, echo))
-    return Job(service, body, caller, writers, plan)
+        writers.append(_CompletionWriter(request, body, new_scores, number * body.n, echo))
+    return CompletionJob(service, body, caller, writers, plan)
 
 
 def _prompts(body: CompletionBody) -> list[str | list[int]]:
@@ -83,7 +84,7 @@ class _CompletionWriter(Writer):
         self,
         request: Request,
         body: CompletionBody,
-        tokenizer: Tokenizer,
+        new_scores: Callable[[], ScoreWriter],
         first_index: int,
         echo: str,
     ) -> None:
@@ -91,10 +92,8 @@ class _CompletionWriter(Writer):
         self._body = body
         self._first_index = first_index
         self._echo = echo
-        self._prompt_scores = ScoreWriter(tokenizer, body.return_tokens_as_token_ids)
-        self._scores = [
-            ScoreWriter(tokenizer, body.return_tokens_as_token_ids) for _ in range(body.n)
-        ]
+        self._prompt_scores = new_scores()
+        self._scores = [new_scores() for _ in range(body.n)]
         self._echoes_scores = body.echo and body.logprobs is not None
         scored = request.params.prompt_logprobs is not None
         self._scores_to_come = len(request.prompt_token_ids) - 1 if scored else 0
@@ -133,6 +132,9 @@ class _CompletionWriter(Writer):
             held, self._held = self._held, []
             yield from map(self._output, held)
 
+    def whole(self, choices: list[Piece]) -> dict[str, Any]:
+        return {"choices": [{"prompt_logprobs": None} | choice for choice in choices]}
+
     def _output(self, delta: Delta) -> Piece:
         body = self._body
         piece = self._piece(delta.index) | {
@@ -159,6 +161,8 @@ class _CompletionWriter(Writer):
             "logprobs": None,
             "finish_reason": None,
             "stop_reason": None,
+            "prompt_token_ids": None,
+            "token_ids": None,
         }
 
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
-from ringserve.errors import RequestError
+from ringserve.errors import RequestError, RingserveError
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
+from ringserve.server.http.errors import error_body
 from ringserve.server.http.limits import MAX_REPLY_ENTRIES
 from ringserve.server.openai.schemas import GenerationBody, StreamOptions
 from ringserve.server.service import Service
@@ -23,12 +24,16 @@ Piece = dict[str, Any]  # of one choice, as it stands in a chunk's `choices`
 
 _PIECES_PER_TURN = 32
 _TEXT_KEYS = ("text", "content", "reasoning", "reasoning_content")
+# vLLM sends these as null, and the `openai` client raises on reading one that is absent.
+_REPLY_NULLS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+_CHOICE_NULLS = dict.fromkeys(("stop_reason", "token_ids"))
 
 
 @dataclass(frozen=True)
 class Caller:
     owner: str
     request_id: str
+    connection: str | None = None  # a socket, which has a cache of its own
 
 
 class Writer(ABC):
@@ -59,9 +64,47 @@ class Writer(ABC):
         return {"choices": choices}
 
 
-class Job:
+class Job(ABC):
     """Built off the event loop, since the engine may compile a grammar. Read on the loop."""
 
+    names_events = False  # whether each streamed event has an `event:` line
+    entries = 0  # the tokens and log-probabilities that are held for a whole reply
+
+    def __init__(
+        self, service: Service, requests: Sequence[Request], plan: ReplyPlan, streamed: bool
+    ) -> None:
+        self.streamed = streamed
+        self._warnings = {"warnings": list(plan.warnings)} if plan.warnings else {}
+        # What the audit log is told, if the request's text outlasts it.
+        self.kept_as = "prefix_cached" if service.engine.config.enable_prefix_caching else None
+        self._usage = _Usage(sum(len(request.prompt_token_ids) for request in requests))
+        self._queue = service.engine.new_queue()
+        try:
+            for request in requests:
+                service.engine.submit(request, plan, self._queue)
+        except BaseException:
+            self._queue.cancel()
+            raise
+
+    def usage(self) -> dict[str, Any]:
+        return self._usage.describe()
+
+    def cancel(self) -> None:
+        self._queue.cancel()
+
+    @abstractmethod
+    def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
+        """The events of a streamed reply. Those that are ready together can share one write."""
+
+    @abstractmethod
+    async def whole(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def failure(self, error: RingserveError) -> list[dict[str, Any]]:
+        """The events that end a streamed reply early."""
+
+
+class CompletionJob(Job):
     def __init__(
         self,
         service: Service,
@@ -74,9 +117,8 @@ class Job:
             raise RequestError("stream_options needs stream to be true.", param="stream_options")
         if body.stream and body.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs needs stream to be false.", param="prompt_logprobs")
-        self.streamed = body.stream
         self.entries = sum(writer.repeated_tokens for writer in writers)
-        if not self.streamed:
+        if not body.stream:
             certain = sum(_certain_entries(writer.request) for writer in writers)
             _check_entries(self.entries + certain)
         elif body.return_token_ids and self.entries > MAX_REPLY_ENTRIES:
@@ -87,6 +129,8 @@ class Job:
                 code="reply_too_large",
             )
         self._options = body.stream_options or StreamOptions()
+        if service.settings.forces_usage:
+            self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._writers = writers
         self._envelope = {
             "id": f"{writers[0].id_prefix}-{body.request_id or caller.request_id}",
@@ -94,27 +138,19 @@ class Job:
             "created": int(time.time()),
             "model": service.settings.model_names[0],
         }
-        self._usage = _Usage(sum(len(writer.request.prompt_token_ids) for writer in writers))
-        self._queue = service.engine.new_queue()
-        try:
-            for writer in writers:
-                service.engine.submit(writer.request, plan, self._queue)
-        except BaseException:
-            self.cancel()
-            raise
+        super().__init__(service, [writer.request for writer in writers], plan, body.stream)
 
-    def usage(self) -> dict[str, Any]:
-        return self._usage.describe()
-
-    def cancel(self) -> None:
-        self._queue.cancel()
+    def failure(self, error: RingserveError) -> list[dict[str, Any]]:
+        return [error_body(error)]
 
     async def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
-        """The chunks of a streamed reply. Those that are ready together can share one write."""
-        options, chunks = self._options, []
+        options, chunks, warnings = self._options, [], self._warnings
         async for piece in self._pieces():
             if piece is not None:
                 chunks.append(self._writers[0].chunk(self._envelope, piece))
+                if warnings:
+                    chunks[-1] |= warnings
+                    warnings = {}
                 if options.include_usage:
                     chunks[-1]["usage"] = self.usage() if options.continuous_usage_stats else None
             elif chunks:
@@ -128,8 +164,8 @@ class Job:
         async for piece in self._pieces():
             if piece is not None:
                 _join(choices.setdefault(piece["index"], {}), piece)
-        fields = self._writers[0].whole([choices[index] for index in sorted(choices)])
-        return self._envelope | fields | {"usage": self.usage()}
+        fields = self._writers[0].whole([_CHOICE_NULLS | choices[at] for at in sorted(choices)])
+        return self._envelope | _REPLY_NULLS | fields | self._warnings | {"usage": self.usage()}
 
     async def _pieces(self) -> AsyncIterator[Piece | None]:
         """None comes before each wait, so that what is ready can be sent first."""
@@ -159,11 +195,13 @@ class _Usage:
     def __init__(self, prompt_tokens: int) -> None:
         self._prompt_tokens = prompt_tokens
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
         self._cached: dict[int, int] = {}
         self._evicted: dict[tuple[int, int], int] = {}
 
     def add(self, delta: Delta) -> None:
         self._completion_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
         if delta.index == 0:
             self._cached[delta.request] = delta.cached_tokens
         if delta.evicted_tokens:
@@ -175,6 +213,7 @@ class _Usage:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "evicted_tokens": sum(self._evicted.values()),
         }
 

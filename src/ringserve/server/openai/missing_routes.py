@@ -17,7 +17,14 @@ MISSING_ROUTES = {
         "/v1/rerank",
         "/v2/rerank",
     ],
-    "Responses API; use /v1/chat/completions": ["/v1/responses", "/v1/responses/{rest:path}"],
+    "compaction; a conversation on a ring needs none": ["/v1/responses/compact"],
+    "background responses; close the connection to cancel": ["/v1/responses/{id}/cancel"],
+    "list of a response's input": ["/v1/responses/{id}/input_items"],
+    "count of a response's input; use /tokenize": ["/v1/responses/input_tokens"],
+    "conversation objects; use previous_response_id": [
+        "/v1/conversations",
+        "/v1/conversations/{rest:path}",
+    ],
     "Anthropic or Cohere API; use /v1/chat/completions": [
         "/v1/messages",
         "/v1/messages/{rest:path}",

@@ -1,4 +1,4 @@
-"""From the fields that both completion routes share to the engine's Request."""
+"""From the fields that the generating routes share to the engine's Request."""
 
 from array import array
 from dataclasses import fields
@@ -8,6 +8,7 @@ from ringserve.errors import RequestError
 from ringserve.request import Request, SamplingParams, StructuredOutputsParams
 from ringserve.server.openai.job import Caller
 from ringserve.server.openai.schemas import GenerationBody
+from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.service import Service
 from ringserve.text.pieces import LengthCheck
 
@@ -26,25 +27,43 @@ def sampling_params(
     values |= chosen
     if values["max_tokens"] is None and default_length is not None:
         # A default must not be the reason that a request is too long.
-        rolls = body.window is not None or engine.config.roll_context
-        room = default_length if rolls else max(1, engine.max_model_len - prompt_length)
+        left = max(1, engine.max_model_len - prompt_length)
+        room = default_length if may_roll(service, body) else left
         values["max_tokens"] = max(min(default_length, room), body.min_tokens)
-    return engine.inputs.sampling_params(values | {"logit_bias": _logit_bias(body)})
+    if body.top_p == 0:  # OpenAI allows it, and only the likeliest token is then left
+        values |= {"top_p": 1.0, "top_k": 1}
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or ()
+    values |= {"stop": [stop for stop in stops if stop] or None, "logit_bias": _logit_bias(body)}
+    return engine.inputs.sampling_params(values)
+
+
+def may_roll(service: Service, body: GenerationBody) -> bool:
+    """Whether a ring lifts the limit on the request's length."""
+    asks = body.window is not None or body.truncation == "auto"
+    return asks or service.engine.config.roll_context
+
+
+def score_writer(service: Service, body: GenerationBody) -> ScoreWriter:
+    as_ids = body.return_tokens_as_token_ids
+    if as_ids is None:
+        as_ids = service.settings.names_tokens_by_id
+    return ScoreWriter(service.engine.tokenizer, as_ids)
 
 
 def structured_outputs(body: GenerationBody) -> StructuredOutputsParams | None:
     older = {
-        "json": body.guided_json,
+        "json": body.guided_json if body.json_schema is None else body.json_schema,
         "regex": body.guided_regex,
         "choice": body.guided_choice,
-        "grammar": body.guided_grammar,
+        "grammar": body.grammar or body.guided_grammar,
     }
     form = {name: value for name, value in older.items() if value is not None}
     if body.structured_outputs is None:
         return StructuredOutputsParams(**form) if form else None  # type: ignore[arg-type]
     if form:
         raise RequestError(
-            "Set structured_outputs or a guided_ field, not both.", param="structured_outputs"
+            "Set only one of structured_outputs, grammar, json_schema and the guided_ fields.",
+            param="structured_outputs",
         )
     return StructuredOutputsParams(**body.structured_outputs.model_dump(by_alias=True))
 
@@ -52,7 +71,6 @@ def structured_outputs(body: GenerationBody) -> StructuredOutputsParams | None:
 def length_check(service: Service, body: GenerationBody) -> LengthCheck | None:
     """Stops the tokenising of a prompt as soon as it cannot fit."""
     engine = service.engine
-    bounded = body.window is None and body.truncate_prompt_tokens is None
 
     def check(tokens: int) -> None:
         if tokens > engine.max_model_len:
@@ -64,7 +82,7 @@ def length_check(service: Service, body: GenerationBody) -> LengthCheck | None:
                 code="context_length_exceeded",
             )
 
-    return check if bounded and not engine.config.roll_context else None
+    return None if may_roll(service, body) or body.truncate_prompt_tokens is not None else check
 
 
 def truncated(service: Service, body: GenerationBody, token_ids: "array[int]") -> "array[int]":
@@ -93,12 +111,16 @@ def engine_request(
         cache_salt=body.cache_salt,
         user=body.user,
         priority=body.priority,
+        connection=caller.connection,
+        roll_context=body.truncation == "auto",
     )
 
 
 def _logit_bias(body: GenerationBody) -> dict[int, float] | None:
+    """vLLM clamps a bias that is out of range."""
+    biases = (body.logit_bias or {}).items()
     try:
-        return {int(key): bias for key, bias in (body.logit_bias or {}).items()} or None
+        return {int(key): min(max(bias, -100.0), 100.0) for key, bias in biases} or None
     except ValueError:
         raise RequestError(
             "The keys of logit_bias must be token ids.", param="logit_bias"

@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from ringserve.errors import EngineError, RingserveError
 from ringserve.server.http.body import Schema, parse_body, read_body
 from ringserve.server.http.budget import Share
-from ringserve.server.http.errors import error_body
 from ringserve.server.openai.job import Caller, Job
 from ringserve.server.service import Service, shutting_down
 
@@ -41,6 +40,14 @@ def json_bytes(value: Any) -> bytes:
     for piece in _ENCODER.iterencode(value):
         encoded += piece.encode()
     return bytes(encoded)
+
+
+def encode_event(event: dict[str, Any]) -> bytes:
+    return _as_ascii(_fast_json(event))
+
+
+def _as_ascii(encoded: bytes) -> bytes:
+    return encoded if encoded.isascii() else encoded.decode().encode("ascii", "json_escape")
 
 
 class CompletionResponse(Response, Generic[Schema]):
@@ -76,15 +83,14 @@ class CompletionResponse(Response, Generic[Schema]):
                     scope["state"]["outcome"] = "failed"
                 await self._fail(error, job, reply, send)
             finally:
-                scope["state"]["usage"] = job.usage()
+                scope["state"].update(usage=job.usage(), kept_as=job.kept_as)
                 job.cancel()
                 for task in (reply, left, stopping):
                     task.cancel()
 
     async def _begin(self, request: Request, share: Share) -> Job:
-        self._service.engine.choices.check(
-            request.state.owner
-        )  # a full server spends nothing on the body
+        # A full server spends nothing on the body.
+        self._service.engine.choices.check(request.state.owner)
         body = await read_body(request, share)
         caller = Caller(request.state.owner, request.state.request_id)
         return await self._service.off_loop(
@@ -104,7 +110,7 @@ class CompletionResponse(Response, Generic[Schema]):
         self._streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         async for chunks in job.chunks():
-            await _send_events(send, chunks)
+            await _send_events(send, chunks, job.names_events)
         await _end_events(send)
 
     async def _fail(
@@ -116,7 +122,7 @@ class CompletionResponse(Response, Generic[Schema]):
         if not self._streaming:
             raise error
         known = error if isinstance(error, RingserveError) else EngineError("The server failed.")
-        await _send_events(send, [error_body(known)])
+        await _send_events(send, job.failure(known), job.names_events)
         await _end_events(send)
         if known is not error:
             raise error
@@ -127,10 +133,12 @@ async def _until_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _send_events(send: Send, events: list[dict[str, Any]]) -> None:
-    body = b"data: %b\n\n" % b"\n\ndata: ".join(map(_fast_json, events))
-    if not body.isascii():
-        body = body.decode().encode("ascii", "json_escape")
+async def _send_events(send: Send, events: list[dict[str, Any]], named: bool) -> None:
+    if named:
+        lines = (b"event: %b\ndata: %b\n\n" % (e["type"].encode(), _fast_json(e)) for e in events)
+        body = _as_ascii(b"".join(lines))
+    else:
+        body = _as_ascii(b"data: %b\n\n" % b"\n\ndata: ".join(map(_fast_json, events)))
     await send({"type": "http.response.body", "body": body, "more_body": True})
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ringserve.errors import RequestError
-from ringserve.request import MAX_LISTED_TOKENS, MAX_LOGPROBS, MAX_STOP_STRINGS
+from ringserve.request import MAX_COUNT, MAX_LISTED_TOKENS, MAX_STOP_STRINGS, MOST_LOGPROBS
 from ringserve.server.http import limits
 from ringserve.text.messages import MAX_MESSAGES
 from ringserve.text.tools import MAX_TOOLS
@@ -16,43 +16,40 @@ TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Label = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+ToolChoice = Literal["none", "auto", "required"] | dict[str, Any]
 
 # For the OpenAPI document. The chat template checks them, with a better message.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # OpenAI's and vLLM's fields that we cannot honour, with the values that ask for nothing. So do
-# null and an empty string, list or object. Fields that neither of them knows are passed over.
+# null and an empty string, list or object. Fields that neither of them knows are passed over, and
+# so are those that cannot change a reply, such as `prediction`, `stream_interval` and `store`.
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": (),
     "best_of": (1,),
     "chat_template": (),
-    "documents": (),
     "ec_transfer_params": (),
     "function_call": ("none",),
     "functions": (),
     "guided_whitespace_pattern": (),
     "kv_transfer_params": (),
-    "length_penalty": (1,),
     "logits_processors": (),
     "logprob_token_ids": (),
-    "media_io_kwargs": (),
-    "mm_processor_kwargs": (),
     "modalities": (["text"],),
-    "prediction": (),
     "prompt_embeds": (),
     "repetition_detection": (),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
     "return_weight_versions": (False,),
-    "store": (False,),
-    "stream_interval": (1,),
     "structural_tag": (),
     "suffix": (),
     "thinking_token_budget": (),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
     "vllm_xargs": (),
     "watermarking": (False,),
     "web_search_options": (),
@@ -110,7 +107,7 @@ class Body(Fields):
 
 
 class GenerationBody(Body):
-    """What the two completion routes share."""
+    """What the generating routes share."""
 
     n: int = 1
     temperature: float | None = None
@@ -132,6 +129,7 @@ class GenerationBody(Body):
     prompt_logprobs: int | None = None
     window: int | None = None
     attention_sinks: int | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"  # "auto" acts as --roll-context
 
     response_format: dict[str, Any] | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -140,13 +138,16 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: Strings | None = None
     guided_grammar: str | None = None
+    # And llama.cpp's.
+    json_schema: dict[str, Any] | str | None = None
+    grammar: str | None = None
 
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     request_id: Label | None = None
     cache_salt: Label | None = None
     priority: int = 0
@@ -188,9 +189,9 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    documents: Objects | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -199,10 +200,50 @@ class ChatBody(GenerationBody, Conversation):
     messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    top_logprobs: TopLogprobs = 0
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+
+
+class TextOptions(Fields):
+    format: dict[str, Any] = {"type": "text"}
+    verbosity: Verbosity | None = None
+
+
+class ReasoningOptions(Fields):
+    effort: Effort | None = None
+
+
+class ResponseBody(GenerationBody):
+    """A request of the Responses API, which takes vLLM's sampling fields too."""
+
+    unsupported = UNSUPPORTED_FIELDS | {
+        **dict.fromkeys(("conversation", "prompt", "context_management", "moderation"), ()),
+        **dict.fromkeys(("response_format", "max_tokens", "prompt_logprobs"), ()),
+        "background": (False,),
+        "return_token_ids": (False,),
+        "n": (1,),
+    }
+
+    input: str | Annotated[Objects, Field(max_length=MAX_MESSAGES)] = []
+    instructions: str | None = None
+    previous_response_id: Label | None = None
+    store: bool = True
+    generate: bool = True
+    tools: Annotated[Objects, Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    max_tool_calls: int | None = None  # counts hosted tools only
+    max_output_tokens: Annotated[int, Field(ge=1, le=MAX_COUNT)] | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] | None = None
+    include: Strings = []
+    top_logprobs: TopLogprobs = 0
+    metadata: Annotated[dict[Label, Label], Field(max_length=16)] = {}
+    prompt_cache_key: Label | None = None
+    safety_identifier: Label | None = None
 
 
 class TokenizeBody(Conversation):
@@ -216,9 +257,16 @@ class DetokenizeBody(Body):
     tokens: TokenIds
 
 
-BODIES = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody)
+BODIES = (CompletionBody, ChatBody, ResponseBody, TokenizeBody, DetokenizeBody)
 FIELD_NAMES = frozenset(
     field.alias or name
-    for schema in (*BODIES, Message, StreamOptions, StructuredOutputs)
+    for schema in (
+        *BODIES,
+        Message,
+        StreamOptions,
+        StructuredOutputs,
+        TextOptions,
+        ReasoningOptions,
+    )
     for name, field in schema.model_fields.items()
 )

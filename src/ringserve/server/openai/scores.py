@@ -61,10 +61,12 @@ class ScoreWriter:
         }
 
     def _by_name(self, token: ScoredToken) -> dict[str, float]:
+        """The token itself comes first, as in vLLM."""
         scores: dict[str, float] = {}
-        # Parts of characters share a name, and the likeliest keeps it.
-        for token_id, logprob in (*token.top, (token.token_id, token.logprob)):
-            scores.setdefault(self._name(token_id), max(logprob, LOWEST_LOGPROB))
+        for token_id, logprob in ((token.token_id, token.logprob), *token.top):
+            # Parts of characters share a name, and the likeliest keeps it.
+            name = self._name(token_id)
+            scores[name] = max(logprob, scores.get(name, LOWEST_LOGPROB))
         return scores
 
     def _advance(self, token_id: int) -> int:

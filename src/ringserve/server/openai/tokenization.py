@@ -3,6 +3,7 @@
 from typing import Any
 
 from ringserve.errors import RequestError
+from ringserve.scheduling.prefixes import Scope
 from ringserve.server.http.limits import MAX_TOKENIZED
 from ringserve.server.openai.schemas import Conversation, DetokenizeBody, Message, TokenizeBody
 from ringserve.server.service import Service
@@ -11,15 +12,21 @@ from ringserve.text.pieces import LengthCheck
 
 
 def chat_prompt(
-    service: Service, body: Conversation, messages: list[Message], check_length: LengthCheck | None
+    service: Service,
+    body: Conversation,
+    messages: list[Message],
+    check_length: LengthCheck | None,
+    scope: Scope | None = None,
 ) -> ChatPrompt:
     kwargs: dict[str, Any] = {}
     if effort := body.reasoning_effort:
         kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    kwargs |= {name: value for name in ("documents", "verbosity") if (value := getattr(body, name))}
     opens_turn = body.add_generation_prompt
     return service.engine.inputs.chat(
         [dict(message) for message in messages],
         kwargs | (body.chat_template_kwargs or {}),
+        scope,
         tools=body.tools,
         add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
         continue_final_message=body.continue_final_message,

@@ -15,7 +15,7 @@ from ringserve.server.http.errors import HttpError
 from ringserve.server.http.wiper import Wiper
 
 
-class _SocketLink:
+class SocketLink:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
 
@@ -65,7 +65,7 @@ def stream_routes(sessions: Sessions, access: Access, wiper: Wiper) -> APIRouter
             return owner
 
         await socket.accept()
-        await converse(sessions, _SocketLink(socket), authorize)
+        await converse(sessions, SocketLink(socket), authorize)
 
     @router.get(PATH)
     async def list_streams(request: Request, user: str | None = None) -> dict[str, Any]:
