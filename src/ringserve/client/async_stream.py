@@ -58,7 +58,7 @@ class AsyncGeneration:
         self.cancel()
 
 
-class StreamState:
+class StreamProperties:
     """What a client knows of its stream without asking."""
 
     def __init__(self, connection: Connection) -> None:
@@ -102,7 +102,7 @@ class StreamState:
         return self._tracker.ended is not None
 
 
-class AsyncStream(StreamState):
+class AsyncStream(StreamProperties):
     """A stream. Tasks may share it; commands take effect in the order of the calls."""
 
     @classmethod

@@ -12,7 +12,7 @@ from ringserve.client.async_stream import (
     DEFAULT_URL,
     AsyncGeneration,
     AsyncStream,
-    StreamState,
+    StreamProperties,
     connect_async,
 )
 from ringserve.client.options import AppendOptions, ConnectOptions, GenerateOptions
@@ -85,7 +85,7 @@ class Generation:
         self.cancel()
 
 
-class Stream(StreamState):
+class Stream(StreamProperties):
     """A stream. Threads may share it; commands take effect in the order of the calls."""
 
     def __init__(self, opening: Awaitable[AsyncStream]) -> None:

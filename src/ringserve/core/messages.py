@@ -17,18 +17,18 @@ from ringserve.scheduling.ring import RingShape
 from ringserve.step import ScoredToken
 
 
-class Message(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
+class CoreMessage(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
-class CompileGrammar(Message):
+class CompileGrammar(CoreMessage):
     """The grammar is kept for the AddRequest or Generate with the same id, or until an Abort."""
 
     id: int
     source: str
 
 
-class AddRequest(Message):
+class AddRequest(CoreMessage):
     """The request's choices have the ids from `id` to `id + params.n - 1`."""
 
     id: int
@@ -40,17 +40,17 @@ class AddRequest(Message):
     priority: int
 
 
-class Abort(Message):
+class Abort(CoreMessage):
     ids: list[int]  # of choices, or of a stream's generates
     stream: int | None = None
 
 
-class Pause(Message):
+class Pause(CoreMessage):
     ids: list[int]  # of choices or streams
     paused: bool
 
 
-class OpenStream(Message):
+class OpenStream(CoreMessage):
     """The id `stream` gets a `Failed` when the stream ends, whatever ended it."""
 
     id: int
@@ -60,7 +60,7 @@ class OpenStream(Message):
     owner: str
 
 
-class StreamCommand(Message):
+class StreamCommand(CoreMessage):
     """A stream runs these in order. This one does nothing, and so marks a place in that order."""
 
     id: int
@@ -93,14 +93,14 @@ class CloseStream(StreamCommand):
     at_once: bool  # ahead of the stream's queue
 
 
-class ErasePrefixes(Message):
+class ErasePrefixes(CoreMessage):
     id: int
     owner: str
     user: str | None
     connection: str | None
 
 
-class Wipe(Message):
+class Wipe(CoreMessage):
     """Zero what ended work has left, without waiting for the engine to be idle."""
 
     id: int
@@ -111,14 +111,14 @@ Command = (CompileGrammar | AddRequest | Abort | Pause | ErasePrefixes | Wipe) |
 )
 
 
-class Started(Message):
+class Started(CoreMessage):
     """A Generate has reached the head of its stream's queue."""
 
     id: int
     context: bytes  # the last tokens before the reply, which detokenising needs
 
 
-class Sampled(Message):
+class Sampled(CoreMessage):
     """What one choice, generate or ask gained in one step."""
 
     id: int
@@ -133,14 +133,14 @@ class Sampled(Message):
     scheduled_at: float | None = None  # when its first step began, by time.monotonic()
 
 
-class Done(Message):
+class Done(CoreMessage):
     id: int
     position: int = 0
     evicted_tokens: int = 0
     logprobs: list[float | None] | None = None  # of an Append that asked for them
 
 
-class Failed(Message):
+class Failed(CoreMessage):
     id: int
     message: str
     code: str | None = None  # None for an EngineError
@@ -184,7 +184,7 @@ class EngineStats(Struct, array_like=True):
     drafted_tokens_kept: int = 0
 
 
-class StepOutputs(Message):
+class StepOutputs(CoreMessage):
     """Sent after each turn of the core's loop, so that it also serves as a heartbeat."""
 
     outputs: list[Output]
@@ -193,7 +193,7 @@ class StepOutputs(Message):
     idle_after: int | None  # if the core has nothing to do, the number of commands that it has read
 
 
-class Ready(Message):
+class Ready(CoreMessage):
     """What the front end needs to know of the loaded model."""
 
     model_folder: str
@@ -204,7 +204,7 @@ class Ready(Message):
     capacity: Capacity
 
 
-class Stopped(Message):
+class Stopped(CoreMessage):
     """The core's last message, sent in place of `Ready` if it could not start."""
 
     reason: str

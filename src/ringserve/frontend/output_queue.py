@@ -55,7 +55,7 @@ class OutputQueue:
         self._send = send
         self._all = all_queues
         self._lock = all_queues.lock
-        self._deltas: deque[tuple[Delta, int]] = deque()
+        self._deltas: deque[Delta] = deque()
         self._unfinished: set[int] = set()
         self._unread = 0
         self._is_cancelled = False
@@ -71,7 +71,8 @@ class OutputQueue:
     def put(self, id: int, delta: Delta) -> None:
         with self._lock:
             if not self._is_cancelled:
-                self._deltas.append((delta, size := size_of(delta)))
+                self._deltas.append(delta)
+                delta.size = size = size_of(delta)
                 self._unread += size
                 self._all.total += size
             if delta.finish_reason is not None:
@@ -82,7 +83,8 @@ class OutputQueue:
                 and not self._paused
             ):
                 self._pause(True)
-            self._notify()
+            if self._wake is not None:
+                self._notify()
 
     def fail(self, error: RingserveError) -> None:
         """One choice's failure ends all the others."""
@@ -147,12 +149,11 @@ class OutputQueue:
                     raise self._error
                 self._wake = wake
                 return None if self._unfinished else []
-            deltas: list[Delta] = []
-            while self._deltas and len(deltas) < _DELTAS_PER_READ:
-                delta, size = self._deltas.popleft()
-                deltas.append(delta)
-                self._unread -= size
-                self._all.total -= size
+            count = min(len(self._deltas), _DELTAS_PER_READ)
+            deltas = [self._deltas.popleft() for _ in range(count)]
+            size = sum([delta.size for delta in deltas])
+            self._unread -= size
+            self._all.total -= size
             if self._paused and self._unread <= self._all.limit // 2:
                 self._pause(False)
             return deltas

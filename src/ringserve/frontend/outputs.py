@@ -26,14 +26,15 @@ class Delta(Struct, gc=False):
     request: int  # its number among those that share an output queue
     index: int
     prompt_scores: Sequence[ScoredToken]
-    tokens: list[ScoredToken]  # scored if `logprobs` was set
+    tokens: Sequence[ScoredToken]  # scored if `logprobs` was set
     text: str  # may lag the tokens: a split character or a possible stop string is held back
-    events: list[Event]  # the text as content, reasoning and tool calls
+    events: Sequence[Event]  # the text as content, reasoning and tool calls
     evicted_tokens: int  # so far
     cached_tokens: int  # of the prompt, found in the prefix cache
     reasoning_tokens: int = 0  # of `tokens`, those between the tags of reasoning
     finish_reason: str | None = None  # a FinishReason, or "tool_calls"
     stop_reason: str | int | None = None  # the stop string or stop_token_id that matched
+    size: int = 0  # in bytes, as its output queue counts it
 
 
 class Observer:
@@ -76,25 +77,26 @@ class OutputProcessor:
         self.parser = plan.parser() if plan and (plan.call_format or plan.reasoning) else None
 
     def process(self, output: Sampled, now: float) -> Delta:
-        text, tokens, token_id = "", [], output.token_id
+        text, token_id = "", output.token_id
+        tokens: tuple[ScoredToken, ...] = ()
         if token_id is not None:
             if not output.is_stop_token or self.params.include_stop_str_in_output:
                 text = self.text.push(token_id)
             if not (output.is_stop_token and self.on_stream):
-                tokens.append(output.score or ScoredToken(token_id))
+                tokens = (output.score or ScoredToken(token_id),)
                 self._count_token(now)
         if output.finish_reason is not None:
             text += self.text.flush()
-        events: list[Event]
+        events: Sequence[Event]
         reasons = False
         if (parser := self.parser) is None:
-            events = [Content(text)] if text else []
+            events = (Content(text),) if text else ()
         else:
             reasons = parser.open_block is not None
             events = parser.push(text)
             reasons &= parser.open_block is not None
             if output.finish_reason is not None:
-                events += parser.flush(cut=self._was_cut(output.finish_reason))
+                events = [*events, *parser.flush(cut=self._was_cut(output.finish_reason))]
             self._called_tool |= any(isinstance(event, ToolCall) for event in events)
         scores, evicted = output.prompt_scores or (), output.evicted_tokens
         delta = Delta(

@@ -21,20 +21,20 @@ class BrokenChainError(RingserveError):
 
 
 @dataclass(frozen=True)
-class Link:
+class ChainLink:
     """A record's place in the chain."""
 
     seq: int
     hash: str
 
 
-ORIGIN = Link(0, "0" * 64)
+ORIGIN = ChainLink(0, "0" * 64)
 
 
 @dataclass(frozen=True)
 class Entry:
-    link: Link
-    previous: Link
+    link: ChainLink
+    previous: ChainLink
     time: str
 
 
@@ -44,10 +44,10 @@ class Summary:
     last: Entry
 
 
-def seal(fields: Mapping[str, Any], previous: Link) -> tuple[bytes, Link]:
+def seal(fields: Mapping[str, Any], previous: ChainLink) -> tuple[bytes, ChainLink]:
     """The line of the record that follows `previous`, and its own link."""
     record = {"v": VERSION, "seq": previous.seq + 1, **fields, "prev": previous.hash}
-    link = Link(previous.seq + 1, _digest(record))
+    link = ChainLink(previous.seq + 1, _digest(record))
     return json.dumps(record | {"hash": link.hash}, separators=(",", ":")).encode() + b"\n", link
 
 
@@ -60,7 +60,7 @@ def read_entry(line: bytes) -> Entry:
         claimed, seq = record.pop("hash"), record["seq"]
         if _digest(record) != claimed:
             raise BrokenChainError("the record was changed after it was written")
-        return Entry(Link(seq, claimed), Link(seq - 1, record["prev"]), record["time"])
+        return Entry(ChainLink(seq, claimed), ChainLink(seq - 1, record["prev"]), record["time"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BrokenChainError("this is not a whole audit record") from None
 
@@ -99,7 +99,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Entry]]:
         raise BrokenChainError(f"{path} cannot be read: {reason}.") from None
 
 
-def _break(previous: Link, link: Link) -> str:
+def _break(previous: ChainLink, link: ChainLink) -> str:
     if link.seq > previous.seq + 1:
         return f"records {previous.seq + 1} to {link.seq - 1} are missing"
     if link.seq <= previous.seq:

@@ -15,7 +15,7 @@ from ringserve.privacy.audit_chain import (
     MAX_RECORD_BYTES,
     ORIGIN,
     BrokenChainError,
-    Link,
+    ChainLink,
     read_entry,
     seal,
 )
@@ -118,7 +118,7 @@ class AuditLog:
         rotated, self._file = self._file, _open(self._path, os.O_APPEND)
         os.close(rotated)
 
-    def _recover(self) -> tuple[Link, int]:
+    def _recover(self) -> tuple[ChainLink, int]:
         """The chain's end, and the size of a record that a power cut tore, which is removed."""
         size = os.fstat(self._file).st_size
         tail = os.pread(self._file, 2 * MAX_RECORD_BYTES, max(0, size - 2 * MAX_RECORD_BYTES))
@@ -128,7 +128,7 @@ class AuditLog:
             if torn and not lines and not torn.startswith(b'{"v":'):
                 read_entry(torn)
             if head := os.pread(self._head, 100, 0).split():
-                links.append(Link(int(head[0]), head[1].decode()))
+                links.append(ChainLink(int(head[0]), head[1].decode()))
         except (BrokenChainError, ValueError, IndexError):
             raise StartupError(
                 f"--audit-log {self._path} does not end in a sound record, or its .head file is "

@@ -39,36 +39,36 @@ class WaitingQueue:
 
 
 @dataclass(slots=True)
-class KeyUsage:
+class KeyHoldings:
     requests: int = 0  # that are running and not paused
     blocks: int = 0  # held or promised, but for the rings of streams
     partial_prompts: int = 0
     backlog: int = 0  # the tokens left in those
 
 
-class Usage:
+class Holdings:
     """What each key's running sequences hold at one moment."""
 
     def __init__(self, running: Iterable[Sequence], limits: Limits) -> None:
-        self.of: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
+        self.of: defaultdict[str, KeyHoldings] = defaultdict(KeyHoldings)
         self.promised = 0  # blocks that partial prompts have yet to take
         self._limits = limits
         for sequence in running:
             self.count(sequence)
 
     def count(self, sequence: Sequence, sign: int = 1) -> None:
-        usage, memory = self.of[sequence.owner], sequence.memory
-        usage.requests += sign * (not sequence.in_stream and not sequence.paused)
+        holdings, memory = self.of[sequence.owner], sequence.memory
+        holdings.requests += sign * (not sequence.in_stream and not sequence.paused)
         if isinstance(memory, Ring):
-            usage.blocks += 0 if sequence.in_stream else sign * memory.num_blocks
+            holdings.blocks += 0 if sequence.in_stream else sign * memory.num_blocks
             return
-        usage.blocks += sign * memory.num_held
+        holdings.blocks += sign * memory.num_held
         if not sequence.paused and sequence.remaining > 1:
             blocks = sign * self.blocks_to_come(sequence)
             self.promised += blocks
-            usage.blocks += blocks
-            usage.partial_prompts += sign
-            usage.backlog += sign * sequence.remaining
+            holdings.blocks += blocks
+            holdings.partial_prompts += sign
+            holdings.backlog += sign * sequence.remaining
 
     def blocks_to_come(self, sequence: Sequence) -> int:
         if isinstance(memory := sequence.memory, Ring):

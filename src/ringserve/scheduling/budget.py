@@ -13,7 +13,7 @@ from ringserve.step import UNBOUNDED
 
 # A larger step is bound by arithmetic, where a draft token costs as much as a real one.
 MAX_TOKENS_WITH_DRAFTS = 32
-SHORT_QUANTA = 4  # a prefill with at most this many quanta left is short
+SHORT_QUANTA = 6  # a prefill with at most this many quanta left is short
 # Beside its quantum, slower work gets this many tokens for each token of the quicker work.
 TOKENS_PER_QUICK_TOKEN = 2
 

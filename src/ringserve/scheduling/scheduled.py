@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringserve.scheduling.sequence import Sequence
 from ringserve.step import UNBOUNDED, Chunk
 
-CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM = 16, 256
+CPU_PREFILL_QUANTUM, GPU_PREFILL_QUANTUM = 10, 256
 
 _NO_POSITIONS = range(0)
 _NO_TOKENS = array("i")
@@ -19,7 +19,7 @@ class Limits:
     max_logits_requests: int  # in one step
     reservable_blocks: int  # for rings; the rest of the pool fits the longest ordinary sequence
     long_rope_after: int = UNBOUNDED  # longer sequences use a longrope model's long factors
-    # The prefill tokens that cost about as much time as two steps of decoding.
+    # The prefill tokens that take as long as one to three steps of decoding, by the hardware.
     prefill_quantum: int = CPU_PREFILL_QUANTUM
     stages: int = 1  # of a pipeline; the sequences are shared among this many steps
 
@@ -37,17 +37,17 @@ class ScheduledSequence:
     chunks: list[Chunk]  # set once the sequence has its blocks
 
     def __init__(self, sequence: Sequence, start: int, end: int) -> None:
-        known = sequence.num_tokens
+        num_tokens = sequence.num_tokens
         self.sequence = sequence
         self.start = start
         self.end = end
         self.epoch = sequence.epoch
-        self.has_placeholder = end > known
-        self.samples = end >= known
+        self.has_placeholder = end > num_tokens
+        self.samples = end >= num_tokens
         # The positions whose logits score a known token.
         self.scored = _NO_POSITIONS
         if sequence.scored_from < end:
-            self.scored = range(max(start, sequence.scored_from), min(end, known - 1))
+            self.scored = range(max(start, sequence.scored_from), min(end, num_tokens - 1))
         self.draft = _NO_TOKENS
 
     @property

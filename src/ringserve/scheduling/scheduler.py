@@ -3,7 +3,7 @@
 from collections import abc, deque
 
 from ringserve.scheduling import reuse
-from ringserve.scheduling.admission import Usage, WaitingQueue
+from ringserve.scheduling.admission import Holdings, WaitingQueue
 from ringserve.scheduling.budget import TokenBudget
 from ringserve.scheduling.kept_rings import KeptRings
 from ringserve.scheduling.pool import BlockPool
@@ -184,15 +184,15 @@ class Scheduler:
         """
         if not self.waiting.by_owner:
             return
-        usage = Usage(self.running, self.limits)
+        holdings = Holdings(self.running, self.limits)
         queues = {owner: deque(queue) for owner, queue in self.waiting.by_owner.items()}
         rings_wait = requests_wait = False
         while queues:
-            owner = min(queues, key=lambda key: (usage.of[key].blocks, queues[key][0].arrival))
+            owner = min(queues, key=lambda key: (holdings.of[key].blocks, queues[key][0].arrival))
             sequence = queues[owner].popleft()
             if not queues[owner]:
                 del queues[owner]
-            if not sequence.in_stream and (requests_wait or not usage.may_start_request(owner)):
+            if not sequence.in_stream and (requests_wait or not holdings.may_start_request(owner)):
                 queues.pop(owner, None)
                 continue
             if sequence.paused or reuse.waits_for_sibling(sequence, self.running):
@@ -204,19 +204,19 @@ class Scheduler:
                 if rings_wait:
                     continue
             preemptions = self.preemptions
-            if self._start(sequence, usage):
+            if self._start(sequence, holdings):
                 self.waiting.discard(sequence)
                 self.running[sequence], sequence.last_served = None, self.budget.tick()
-                usage.count(sequence)
+                holdings.count(sequence)
                 requests_wait |= self.preemptions > preemptions  # behind those just preempted
             else:
                 requests_wait = True
                 queues.pop(owner, None)
 
-    def _start(self, sequence: Sequence, usage: Usage) -> bool:
+    def _start(self, sequence: Sequence, holdings: Holdings) -> bool:
         """Take what can be reused, if the rest of the sequence's tokens will fit."""
         if isinstance(table := sequence.memory, Ring):
-            if has_room := self._make_room(sequence, usage):
+            if has_room := self._make_room(sequence, holdings):
                 self._start_ring(sequence, table)
             return has_room
         cache = self.pool.prefixes if sequence.scope is not None else None
@@ -225,7 +225,7 @@ class Scheduler:
         cached = table.length
         if not table.length:
             reuse.reuse_sibling(sequence, table)
-        if not self._make_room(sequence, usage):
+        if not self._make_room(sequence, holdings):
             table.release()
             return False
         sequence.num_computed = table.origin + table.length
@@ -271,16 +271,18 @@ class Scheduler:
                 table.grow(scheduled.end, spare=len(scheduled.draft))
         return batch
 
-    def _make_room(self, sequence: Sequence, usage: Usage) -> bool:
+    def _make_room(self, sequence: Sequence, holdings: Holdings) -> bool:
         """Whether the sequence's blocks are free, after preempting those that it may displace."""
-        blocks = usage.blocks_to_come(sequence)
-        while self.pool.available < usage.promised + blocks:
-            victim = usage.victim(
-                each for each in self._preemptable() if usage.may_displace(sequence, blocks, each)
+        blocks = holdings.blocks_to_come(sequence)
+        while self.pool.available < holdings.promised + blocks:
+            victim = holdings.victim(
+                each
+                for each in self._preemptable()
+                if holdings.may_displace(sequence, blocks, each)
             )
             if victim is None:
                 return False
-            usage.count(victim, -1)
+            holdings.count(victim, -1)
             self._preempt(victim)
         return True
 
@@ -289,7 +291,7 @@ class Scheduler:
         return [sequence for sequence in self.running if isinstance(sequence.memory, BlockTable)]
 
     def _preempt_one(self) -> None:
-        victim = Usage(self.running, self.limits).victim(self._preemptable())
+        victim = Holdings(self.running, self.limits).victim(self._preemptable())
         assert victim is not None
         self._preempt(victim)
 

@@ -133,8 +133,8 @@ class CpuBackend:
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
         step, token_ids = NativeStep(batch, self._vocab_size), batch.token_ids[:]
         before = self._newest()
-        carried = b"" if before is None else before.logits_requests.carry(token_ids)
-        pending = _native.Pending(self._executor, token_ids, *step.arrays, carried)
+        sampled = b"" if before is None else before.logits_requests.resolve_placeholders(token_ids)
+        pending = _native.Pending(self._executor, token_ids, *step.arrays, sampled)
         self._newest = weakref.ref(step)
 
         def finish() -> StepResult:

@@ -59,7 +59,7 @@ class LogitsRequests:
         self._ranks = array("i", [0]) * len(logits_requests)
         self.results = (self._ids, self._logprobs, self._ranks)
 
-    def carry(self, token_ids: "array[int]") -> "array[int]":
+    def resolve_placeholders(self, token_ids: "array[int]") -> "array[int]":
         """Point each id `~i` of the next step at logits request i's place in the array returned."""
         for row, token_id in enumerate(token_ids):
             if token_id < 0:

@@ -363,4 +363,5 @@ class Stream:
             self._opening = frames.OpenFrame(type="open")  # the text goes before the socket does
             self._sent.clear()
             self._barrier = self._transcript = self._turns = None
+            self._pins = Pins(0)
             self._dispatch()

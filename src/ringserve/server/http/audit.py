@@ -39,7 +39,7 @@ class Audited:
         if not log.admit("request_begin", **about):
             await refuse(audit_unavailable(), scope, receive, send)
             return
-        began, reply = time.monotonic(), _Reply(send)
+        began, reply = time.monotonic(), _ReplyWatcher(send)
         try:
             await self._app(scope, receive, reply.send)
         except Exception:
@@ -70,7 +70,7 @@ class Audited:
         return f"{method} {next(known, 'unknown')}"
 
 
-class _Reply:
+class _ReplyWatcher:
     """Watches a reply go by."""
 
     def __init__(self, send: Send) -> None:

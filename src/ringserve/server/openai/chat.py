@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ringserve.errors import RequestError
@@ -127,8 +127,10 @@ class _ChatWriter(Writer):
             yield piece | extra if extra else piece
 
     def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
-        chunk = {**envelope, "choices": [piece], **self._about_prompt}
-        self._about_prompt.clear()
+        chunk = super().chunk(envelope, piece)
+        if self._about_prompt:
+            chunk |= self._about_prompt
+            self._about_prompt = {}
         return chunk
 
     def whole(self, choices: list[Piece]) -> dict[str, Any]:
@@ -141,7 +143,7 @@ class _ChatWriter(Writer):
             choice["message"] = message
         return {"choices": choices} | _PROMPT_NULLS | self._about_prompt
 
-    def _change(self, index: int, events: list[Event]) -> dict[str, Any]:
+    def _change(self, index: int, events: Sequence[Event]) -> dict[str, Any]:
         change: dict[str, Any] = {}
         for event in events:
             if isinstance(event, Content):

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 from ringserve.errors import RequestError, RingserveError
@@ -57,7 +57,9 @@ class Writer(ABC):
 
     def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
         """The chunk that carries a piece."""
-        return {**envelope, "choices": [piece]}
+        chunk = envelope.copy()
+        chunk["choices"] = (piece,)
+        return chunk
 
     def whole(self, choices: list[Piece]) -> dict[str, Any]:
         """The fields of a whole reply, from each choice's joined pieces."""
@@ -144,43 +146,42 @@ class CompletionJob(Job):
         return [error_body(error)]
 
     async def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
-        options, chunks, warnings = self._options, [], self._warnings
-        async for piece in self._pieces():
-            if piece is not None:
-                chunks.append(self._writers[0].chunk(self._envelope, piece))
-                if warnings:
-                    chunks[-1] |= warnings
-                    warnings = {}
+        options, warnings, writer = self._options, self._warnings, self._writers[0]
+        async for pieces in self._pieces():
+            chunks = []
+            for piece in pieces:
+                chunks.append(chunk := writer.chunk(self._envelope, piece))
                 if options.include_usage:
-                    chunks[-1]["usage"] = self.usage() if options.continuous_usage_stats else None
-            elif chunks:
+                    chunk["usage"] = self.usage() if options.continuous_usage_stats else None
+            if chunks:
+                chunks[0] |= warnings
+                warnings = {}
                 yield chunks
-                chunks = []
         if options.include_usage:
             yield [self._envelope | {"choices": [], "usage": self.usage()}]
 
     async def whole(self) -> dict[str, Any]:
         choices: dict[int, Piece] = {}
-        async for piece in self._pieces():
-            if piece is not None:
+        async for pieces in self._pieces():
+            for piece in pieces:
                 _join(choices.setdefault(piece["index"], {}), piece)
         fields = self._writers[0].whole([_CHOICE_NULLS | choices[at] for at in sorted(choices)])
         return self._envelope | _REPLY_NULLS | fields | self._warnings | {"usage": self.usage()}
 
-    async def _pieces(self) -> AsyncIterator[Piece | None]:
-        """None comes before each wait, so that what is ready can be sent first."""
+    async def _pieces(self) -> AsyncIterator[Iterator[Piece]]:
+        """The pieces that are ready, a few at a time, since a backlog must share the event loop."""
         pieces: Iterator[Piece] = chain.from_iterable(each.opening() for each in self._writers)
-        batches, count = self._queue.batches(), 0
+        batches, turns = self._queue.batches(), 0
         while True:
-            for piece in pieces:
-                yield piece
-                if (count := count + 1) % _PIECES_PER_TURN == 0:  # a backlog must share the loop
-                    yield None
+            for first in pieces:
+                if turns:
                     await asyncio.sleep(0)
-            yield None
+                yield chain([first], islice(pieces, _PIECES_PER_TURN - 1))
+                turns += 1
             if (deltas := await anext(batches, None)) is None:
                 return
             pieces = chain.from_iterable(map(self._write, deltas))
+            turns = len(deltas) >= _PIECES_PER_TURN  # a full batch has more behind it
 
     def _write(self, delta: Delta) -> Iterator[Piece]:
         writer = self._writers[delta.request]
