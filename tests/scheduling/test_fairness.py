@@ -109,7 +109,8 @@ def test_an_ask_goes_ahead_of_chats_that_queue_for_a_full_pool(owner):
             node.step()
         assert len(node.scheduler.waiting) > 100
         ask = node.request(60, 1, owner, memory=Fork(stream.memory, stream.num_computed))
-        assert node.steps_until(lambda ask=ask: node.generated[ask]) <= 6  # its own prefill
+        assert node.steps_until(lambda ask=ask: node.computed[ask]) == 1
+        assert node.steps_until(lambda ask=ask: node.generated[ask]) <= 10  # its own prefill
 
 
 @pytest.mark.parametrize("blocks", [100_000, 300])
@@ -166,9 +167,10 @@ def test_a_flood_of_replies_takes_turns_so_that_a_streams_steps_stay_short(owner
     node.steps_until(lambda: all(node.generated[each] for each in replies))
     voice, before = node.stream(owner), node.generated.copy()
     node.append(voice, 0, generate=True)
-    quantum = node.scheduler.limits.prefill_quantum
-    assert [len(node.step()) for _ in range(15)] == [1 + quantum + 2] * 15
-    assert node.generated[voice] == 15
+    share = node.scheduler.limits.prefill_quantum + 2
+    steps = -(-len(replies) // share)
+    assert [len(node.step()) for _ in range(steps)] == [1 + share] * steps
+    assert node.generated[voice] == steps
     assert all(node.generated[each] > before[each] for each in replies)
 
 

@@ -1,5 +1,7 @@
 """The deltas of a generate or an ask as `token`, `tool_call` and `done` frames."""
 
+from collections.abc import Sequence
+
 from ringserve.core.messages import Sampled
 from ringserve.frontend.outputs import LOWEST_LOGPROB, OutputProcessor
 from ringserve.frontend.recall.search import Hit
@@ -12,7 +14,7 @@ from ringserve.text.tokenizer import Tokenizer
 class ReplyFrames:
     def __init__(self, processor: OutputProcessor, tokenizer: Tokenizer) -> None:
         self.processor = processor
-        self.events: list[Event] = []  # of the latest output
+        self.events: Sequence[Event] = ()  # of the latest output
         self.recalled: list[Hit] = []
         self._tokenizer = tokenizer
         self._content_chars = 0
