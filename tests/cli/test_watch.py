@@ -1,11 +1,16 @@
 import json
+import random
+import re
 import signal
+import time
 from argparse import ArgumentTypeError
 from itertools import pairwise
 from urllib.parse import urlsplit
 
 import pytest
 
+from ringserve.cli.keyed_pins import KeyedPins
+from ringserve.cli.triggers import SurpriseThreshold
 from ringserve.cli.watch import duration
 from ringserve.client import connect
 from ringserve.text.tokenizer import Tokenizer
@@ -47,6 +52,88 @@ def test_a_real_model_answers_about_its_input(server):
     assert "boiler" in answer
     assert "| evicted 0 |" in errors
     assert "ms/token" in errors
+
+
+def test_only_matching_lines_are_asked_about_with_what_was_evicted(tiny_server):
+    text = "pump 7 was serviced\n" + TICKS + "ERROR pump 7\n" + TICKS + "fire\n"
+    flags = (
+        "--url",
+        tiny_server.url,
+        "--window",
+        256,
+        "--ask",
+        "Why?",
+        "--max-tokens",
+        2,
+        "--json",
+    )
+    flags += ("--when", "^ERROR", "--when", "fire$", "--recall", "10k")
+    positions = []
+    for more in ((), ("--recall-only",)):
+        status, out, errors = run("watch", *flags, *more, input=text)
+        assert status == 0, errors
+        trigger, answer, last_trigger, last = map(json.loads, out.splitlines())
+        assert (trigger["type"], trigger["line"], trigger["text"]) == (
+            "trigger",
+            62,
+            "ERROR pump 7",
+        )
+        assert (answer["reason"], answer["first_line"], last_trigger["line"]) == ("match", 62, 123)
+        assert answer["recalled"][-1]["text"] == "pump 7 was serviced"
+        positions.append(last["position"])
+    assert positions[0] > 1000 > 100 > positions[1]
+
+
+def test_a_silence_is_reported_once_and_needs_no_question(tiny_server):
+    flags = ("--url", tiny_server.url, "--when-silent", "200ms", "--when", "b", "--json")
+    with start("watch", *flags) as process:
+        assert json.loads(process.stdout.readline())["seconds"] >= 0.2
+        time.sleep(0.5)
+        process.stdin.write(b"b\n")
+        kinds = [json.loads(process.stdout.readline())["type"] for _ in range(2)]
+        process.stdin.close()
+        assert process.wait(60) == 0
+    assert kinds == ["trigger", "silence"]
+
+
+def test_pins_keep_the_latest_line_of_the_latest_keys(tiny_server):
+    notices = []
+    with connect(tiny_server.url, format="raw", window=64, pin_budget=20, recall=999) as stream:
+        pins = KeyedPins(stream, re.compile(r"^(\w+)=\d"), notices.append)
+        assert pins.name("no key") is None
+        for line in ("aa=1\n", "bb=2\n", "aa=3\n", "cc=4\n", "dd=5\n", "ee=6\n", "zz=7" + " x" * 15):
+            pins.append(line, pins.name(line), logprobs=False)
+        stream.append("-\n" * 99)
+
+        def is_pinned(word):  # only what is out of view is recalled
+            return not stream.ask(word, max_tokens=1).recalled
+
+        assert [word for word in "1234567" if is_pinned(word)] == list("3456")
+    assert len(notices) == 1
+
+
+def test_the_surprise_threshold_follows_the_feed():
+    threshold, rng = SurpriseThreshold(), random.Random(0)
+
+    def alarms(scores, text="tick 1"):
+        return sum(threshold.exceeded_by(score, text) is not None for score in scores)
+
+    assert alarms([50, *(rng.uniform(0, 4) for _ in range(200))]) == 0  # the first line is new
+    assert alarms([20], "disconnected") == 1
+    assert alarms([20] * 8, "heartbeat") == 3  # and then it is routine
+    assert alarms(rng.uniform(20, 30) for _ in range(300)) < 40
+    assert alarms(rng.uniform(20, 30) for _ in range(300)) == 0
+
+
+def test_a_real_model_is_surprised_by_a_disconnect(server):
+    lines = [f"09:{minute:02} INFY {1500 + minute % 7}\n" for minute in range(45)]
+    lines[39] = "09:39 WARN feed from NSE disconnected, retrying\n"
+    flags = ("--url", server.url, "--when-surprised", "--json")
+    status, out, errors = run("watch", *flags, input="".join(lines))
+    assert status == 0, errors
+    records = {each["line"]: each for each in map(json.loads, out.splitlines())}
+    assert records[40]["surprise"] > records[40]["threshold"]
+    assert len(records) <= 3
 
 
 def test_every_token_is_examined_before_it_is_evicted(tiny_server, tiny_model):

@@ -59,7 +59,7 @@ def test_as_many_streams_open_as_the_plan_says(plan, tmp_path, family, config, f
     planned = plan(shutil.copy(model / "config.json", tmp_path / "shape"), *HERE, *as_flags(flags))
     with running(model, **flags) as engine:
         streams = [Driver(engine).stream for _ in range(planned["max_streams"])]
-        assert streams[0].kv_bytes == planned["kv_bytes_per_stream"]
+        assert streams[0].shape["kv_bytes"] == planned["kv_bytes_per_stream"]
         assert streams[0].window == planned["window"]
         with pytest.raises(OverloadedError):
             Driver(engine)
@@ -170,3 +170,33 @@ def test_any_plan_is_consistent(model, hardware, window, streams, length):
     held = [block for table in sample["streams"] for block in table["ring"] + table["kept"]]
     held += sample["request_blocks"]
     assert len(set(held)) == len(held) and max(held) < sample["num_blocks"]
+
+
+def test_taking_text_in_costs_time(plan):
+    flags = ("llama-8b", "--hardware", "h100", "--gpus-per-node", 1, "--stream-rate", 0)
+    alone = plan(*flags)["prefill_tokens_per_second"]
+    feeds = plan(*flags, "--ingest-rate", alone / 10)
+    assert feeds["limited_by"] == "speed"
+    assert 10 <= feeds["streams_per_node"] <= 13  # full batches are a little cheaper than one feed
+    assert feeds["unbounded"]["streams_per_node"] < feeds["streams_per_node"]
+    assert feeds["full_decode_ms"] > 5 * feeds["decode_ms"]
+    assert feeds["truncation"] is None  # with no reply, there is nothing to recompute
+
+
+def test_recall_takes_the_servers_own_bytes_and_can_bound_a_node(plan, server):
+    with connect(server.ws_url, recall=100_000) as stream:
+        each = stream.info.recall_bytes
+    flags = ("llama-8b", "--hardware", "h100", "--gpus-per-node", 1, "--recall", 100_000)
+    found = plan(*flags, "--recall-memory-bytes", 3 * each + 1)
+    assert (found["recall_bytes_per_stream"], found["recall_bytes_per_node"]) == (each, 3 * each)
+    assert (found["streams_per_node"], found["limited_by"]) == (3, "recall's memory")
+
+
+def test_truncating_recomputes_a_window_for_each_reply(plan):
+    flags = ("llama-8b", "--hardware", "h100", "--streams", 9000, "--node-price", "100/year")
+    short, long = (plan(*flags, "--reply-tokens", tokens) for tokens in (20, 200))
+    cut = short["truncation"]
+    assert cut["prefill_tokens_per_second"] == 5 / 20 * 4100
+    assert cut["nodes"] > max(short["nodes"], long["truncation"]["nodes"])
+    assert cut["yearly_saving"] == 100 * (cut["nodes"] - short["nodes"])
+    assert plan(*flags, "--stream-length", 4000)["truncation"] is None

@@ -38,7 +38,9 @@ def index_of(lines, max_tokens=100_000):
 
 
 def matches(index, question):
-    return [hit.passage.text for hit in search(index, question) if hit.terms]
+    return [
+        hit.passage.text for hit in search(index, question) if hit.terms and not hit.is_look_alike
+    ]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,16 @@ def test_the_latest_value_stands_last_even_if_it_is_in_view(engine):
         assert recalled(stream, "vault?") == ["vault 1", "vault 2", "vault 3"]
 
 
+def test_a_line_in_view_is_repeated_only_if_a_feed_of_look_alikes_has_buried_it(engine):
+    with opened(engine) as stream:
+        stream.do("append", text="old tower code 1\nold vault code 2\nold mill code 3\n")
+        assert recalled(stream, "vault code?") == []
+        stream.do("append", text="old barn code 4\n", recall_only=True)
+        assert recalled(stream, "vault code?") == ["old vault code 2"]
+        stream.do("append", text="old shed code 5\n")
+        assert recalled(stream, "shed code?") == []
+
+
 @pytest.mark.parametrize("format", ["raw", "chat"])
 def test_the_model_reads_exactly_the_passages_and_an_ask_leaves_no_trace(engine, format):
     with opened(engine, format=format) as stream, opened(engine, format=format, recall=0) as plain:

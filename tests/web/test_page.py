@@ -141,6 +141,14 @@ def test_text_is_pinned_in_the_window_or_evicted(unlock, keyed):
     assert not streams(keyed) and "filler" not in page.content()
 
 
+def test_a_reply_shows_the_lines_that_were_recalled_for_it(unlock):
+    page = unlock("live")
+    page.get_by_label("Recall").select_option("10000")
+    send(page, "Feed", "vault <b>7294</b>\n" + "\n".join(f"filler {n}" for n in range(30)))
+    send(page, "Ask", "vault?")
+    expect(page.locator(".recalled").last).to_contain_text("vault <b>7294</b>")
+
+
 def test_a_refused_question_stays_in_the_box(unlock):
     page = unlock("live")
     question = "\N{SNOWMAN}" * 4000  # more tokens than the model's context

@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if arrivals:
         print(_simulation(args, node, arrivals))
         return 0
+    if args.recall_memory_bytes and not args.recall:
+        raise StartupError("--recall-memory-bytes needs --recall.")
     plan = Plan(node, Demand(**_given(args, Demand)), _prices(args))
     print(json.dumps(plan.as_json(), indent=2) if args.json else report.plan_text(plan))
     return 0

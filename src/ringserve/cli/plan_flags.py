@@ -20,10 +20,12 @@ ENGINE_FLAGS = (
     *("revision", "threads", "dtype", "quantization", "kv_cache_dtype", "kv_cache_memory_bytes"),
     *("block_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("max_num_queued_reqs", "window", "attention_sinks", "max_streams"),
+    *("recall", "recall_memory_bytes"),
 )
 _STREAMS = (
     *("streams", "stream_length", "stream_rate", "pin_budget", "system_prompt_tokens"),
     *("max_streams", "node_price", "running_cost", "switching_cost", "lifetime_years", "currency"),
+    *("ingest_rate", "reply_tokens", "recall", "recall_memory_bytes"),
 )
 _SYNTHETIC = ("request_rate", "input_len", "output_len", "seed")
 _SIMULATION = ("nodes", "num_prompts", "max_num_queued_reqs", *_SYNTHETIC)
@@ -73,6 +75,8 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--streams", count(1, MAX_STREAMS), "N", "open at once (default: one full node)")
     add("--stream-length", count(1, MAX_STREAM_LENGTH), "N", "tokens in each (default: 51250)")
     add("--stream-rate", number(0, 1e6), "N", "tokens that each generates a second (default: 5)")
+    add("--ingest-rate", number(0, 1e9), "N", "tokens that each takes in a second (default: 0)")
+    add("--reply-tokens", count(1, MAX_TOKENS), "N", "in one reply (default: 100)")
     add("--pin-budget", count(0), "N", "as in a stream's `open` (default: 256)")
     add("--system-prompt-tokens", count(0), "N", "a chat's opening, which is pinned (default: 0)")
 

@@ -6,9 +6,12 @@ from typing import Any
 
 from ringserve.core.capacity import DEFAULT_POOL_SHARE, largest
 from ringserve.errors import RequestError
+from ringserve.frontend.recall.index import recall_bytes
+from ringserve.frontend.recall.service import recall_memory
 from ringserve.planner.costs import Prices, compare_costs, cost_assumptions
 from ringserve.planner.node import GPU_WORKSPACE_BYTES, Node
 from ringserve.planner.timing import Work
+from ringserve.protocol.limits import DEFAULT_RECALL_TOKENS
 from ringserve.scheduling.table import peak_blocks
 
 MAX_STREAMS = 10_000_000
@@ -22,6 +25,8 @@ class Demand:
     streams: int | None = None  # open at once; None fills one node
     stream_length: int = 51_250  # tokens that each has reached
     stream_rate: float = 5.0  # tokens that each generates in a second
+    ingest_rate: float = 0.0  # tokens that each takes in in a second
+    reply_tokens: int = 100  # in one reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +37,18 @@ class Fit:
     max_streams: int  # that it can hold open
     decode_ms: float  # per token, for one stream alone
     streams_per_node: int  # that it can also keep up with
-    limited_by: str  # "memory", "--max-streams" or "speed"
+    limited_by: str  # "memory", "--max-streams", "recall's memory" or "speed"
     full_decode_ms: float | None  # per token, while all of those generate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Truncation:
+    """The same streams, if each reply's prompt were cut to the window and computed again."""
+
+    prefill_tokens_per_second: float  # of one stream
+    streams_per_node: int
+    nodes: int | None
+    yearly_saving: float | None  # of rings against it; negative if they cost more
 
 
 class Plan:
@@ -43,19 +58,33 @@ class Plan:
         self.shape = shape = node.ring()
         self.attended = shape.window + shape.sinks
         self.ring_blocks = shape.num_blocks(capacity.layout)
-        self.ring = self._fit(self.ring_blocks, capacity.reservable_blocks, self.attended)
-        self.unbounded = self._fit(self.unbounded_blocks(length), capacity.num_blocks, length)
+        self.recall_bytes = recall_bytes(capacity.config.recall)
+        self.replies_per_second = demand.stream_rate / demand.reply_tokens
+        self.recalled_tokens = min(DEFAULT_RECALL_TOKENS, shape.window // 2, capacity.config.recall)
+        self.prefill_rate = demand.ingest_rate + self.replies_per_second * self.recalled_tokens
+        self.ring = self._fit(
+            self.ring_blocks,
+            capacity.reservable_blocks,
+            self.attended,
+            self.prefill_rate,
+            self._recall_limit(),
+        )
+        self.unbounded = self._fit(
+            self.unbounded_blocks(length), capacity.num_blocks, length, demand.ingest_rate
+        )
         if not self.ring.streams_per_node and (demand.streams or prices):
             raise RequestError(
                 f"A node cannot serve even one stream at {demand.stream_rate:g} tokens a second "
                 f"(the limit is {self.ring.limited_by}; a token takes {self.ring.decode_ms:,.0f} "
-                "ms). Choose faster hardware, a smaller model or a lower --stream-rate."
+                "ms). Choose faster hardware, a smaller model, or a lower --stream-rate, "
+                "--ingest-rate or --recall."
             )
         self.streams = demand.streams or max(1, self.ring.streams_per_node)
         self.nodes = self._nodes(self.ring) or 1
         self.unbounded_nodes = self._nodes(self.unbounded)
         self.streams_on_node = math.ceil(self.streams / self.nodes)
         self.costs = compare_costs(prices, self.nodes, self.unbounded_nodes) if prices else None
+        self.truncation = self._truncation()
 
     def unbounded_blocks(self, length: int) -> int:
         capacity = self.node.capacity
@@ -111,6 +140,12 @@ class Plan:
                 "out_of_memory_at": self.out_of_memory_at(self.streams_on_node),
                 "alone_out_of_memory_at": self.out_of_memory_at(1),
             },
+            "ingest_rate": self.demand.ingest_rate,
+            "reply_tokens": self.demand.reply_tokens,
+            "recall": self.node.capacity.config.recall,
+            "recall_bytes_per_stream": self.recall_bytes,
+            "recall_bytes_per_node": self.recall_bytes * self.streams_on_node,
+            "truncation": self.truncation and asdict(self.truncation),
             "saving": {
                 "stream_length": self.demand.stream_length,
                 "attended": self.attended_saving,
@@ -123,33 +158,105 @@ class Plan:
     def assumptions(self) -> list[str]:
         lines = node_assumptions(self.node)
         lines.append(
-            f"Every stream has reached {self.demand.stream_length:,} tokens and generates "
-            f"{self.demand.stream_rate:g} a second. Time spent taking in text is not counted."
+            f"Every stream has reached {self.demand.stream_length:,} tokens. In a second it "
+            f"generates {self.demand.stream_rate:g}, in replies of {self.demand.reply_tokens:,}, "
+            f"and takes in {self.demand.ingest_rate:g} (--ingest-rate), in full batches."
         )
+        if self.recall_bytes:
+            lines.append(
+                f"Each reply is given {self.recalled_tokens:,} recalled tokens. Recall is in the "
+                "host's memory, and the time to index and search it is not counted."
+            )
+        if self.truncation:
+            lines.append(
+                "Truncation cuts the history before every reply, so prefix caching cannot help. "
+                "A program that cuts half of it at a time recomputes far less, and sees less."
+            )
         context = self.node.capacity.trained_context
         if self.demand.stream_length > context:
             lines.append(
                 f"The unbounded cache is sized as if the model could use it, though its trained "
                 f"context ends at {context:,} tokens."
             )
-        lines.append("A ring does not remember what it evicted; an unbounded cache does.")
+        forgets = (
+            "finds what it evicted only by its words"
+            if self.recall_bytes
+            else "forgets what it evicted"
+        )
+        lines.append(f"A ring {forgets}; an unbounded cache attends to all of it.")
         if self.prices and self.costs:
             lines += cost_assumptions(self.prices, self.costs)
         return lines
 
-    def _fit(self, blocks: int, pool_blocks: int, context: int) -> Fit:
+    def _fit(
+        self,
+        blocks: int,
+        pool_blocks: int,
+        context: int,
+        prefill_rate: float,
+        recall_limit: int = MAX_STREAMS,
+    ) -> Fit:
         servers, config = self.node.servers, self.node.capacity.config
-        held = min(pool_blocks // blocks, config.max_streams)
-        rate = self.demand.stream_rate
-        served = largest(lambda n: self.token_ms(n * servers, context) * rate <= 1000, held)
-        limit = "memory" if held == pool_blocks // blocks else "--max-streams"
+        limits = {
+            "memory": pool_blocks // blocks,
+            "--max-streams": config.max_streams,
+            "recall's memory": recall_limit,
+        }
+        limit, held = min(limits.items(), key=lambda item: item[1])
+        prefilling = prefill_rate * self._prefill_seconds(context)  # of each second, per stream
+
+        def keeps_up(streams: int) -> bool:
+            decoding = self.token_ms(streams * servers, context) * self.demand.stream_rate / 1000
+            return streams * prefilling < 1 and streams * prefilling + decoding <= 1
+
+        served = largest(keeps_up, held)
+        full_ms = self.token_ms(served * servers, context) if served else None
         return Fit(
             kv_bytes_per_stream=blocks * self.node.capacity.layout.block_bytes,
             max_streams=held * servers,
             decode_ms=self.token_ms(1, context),
             streams_per_node=served * servers,
             limited_by="speed" if served < held else limit,
-            full_decode_ms=self.token_ms(served * servers, context) if served else None,
+            full_decode_ms=full_ms and full_ms / (1 - served * prefilling),
+        )
+
+    def _prefill_seconds(self, context: int) -> float:
+        """For one token of a full step."""
+        batch = self.node.capacity.config.max_num_batched_tokens
+        tokens = min(self.shape.slack, batch)
+        work = Work(tokens, context + tokens // 2, samples=False, sequences=batch // tokens)
+        return self.node.timing.step([work]) / (tokens * work.sequences)
+
+    def _recall_limit(self) -> int:
+        """The streams whose recall one server holds. A GPU preset's host is taken to be enough."""
+        config = self.node.capacity.config
+        if not self.recall_bytes or (self.node.hardware.is_gpu and not config.recall_memory_bytes):
+            return MAX_STREAMS
+        return recall_memory(config) // self.recall_bytes
+
+    def _truncation(self) -> Truncation | None:
+        """None for streams that never reply, or that still fit the window."""
+        if not self.replies_per_second or self.demand.stream_length <= self.attended:
+            return None
+        servers, rate = self.node.servers, self.demand.stream_rate
+        prefill_rate = self.replies_per_second * self.attended
+        prefilling = prefill_rate * self._prefill_seconds(self.attended // 2)
+        # A request holds memory only while it runs, so the pool bounds the batch, not the streams.
+        most_running = max(1, self.node.capacity.num_blocks // self.unbounded_blocks(self.attended))
+
+        def keeps_up(streams: int) -> bool:
+            running = min(streams, most_running)
+            decoding = self.token_ms(running * servers, self.attended) * rate / 1000 / running
+            return streams * (prefilling + decoding) <= 1
+
+        per_node = largest(keeps_up, MAX_STREAMS) * servers
+        nodes = math.ceil(self.streams / per_node) if per_node else None
+        costs = self.prices and compare_costs(self.prices, self.nodes, nodes)
+        return Truncation(
+            prefill_tokens_per_second=prefill_rate,
+            streams_per_node=per_node,
+            nodes=nodes,
+            yearly_saving=costs.yearly_saving if costs else None,
         )
 
     def _nodes(self, fit: Fit) -> int | None:

@@ -24,6 +24,10 @@ def plan_text(plan: Plan) -> str:
         ["Ring", f"{shape.sinks:,} sinks + a window of {shape.window:,}, with {spare:,} "
          f"tokens of slack and {shape.pin_budget:,} for pins"],
     ]  # fmt: skip
+    if plan.recall_bytes:
+        tokens, on_node = plan.node.capacity.config.recall, plan.streams_on_node * plan.recall_bytes
+        memory = f"{size(plan.recall_bytes)} a stream, and {size(on_node)} a node"
+        about.append(["Recall", f"{tokens:,} tokens; of the host's memory, at most {memory}"])
     fits = (plan.ring, plan.unbounded)
     figures = [
         ["estimates" * plan.node.hardware.is_gpu, "ring", f"unbounded, {length:,} tokens"],
@@ -34,7 +38,8 @@ def plan_text(plan: Plan) -> str:
         ["Tokens taken in a second, one stream", f"{plan.prefill_tokens_per_second:,.0f}", ""],
         *cost_rows(plan),
     ]
-    findings = "\n".join(textwrap.fill(line, WIDTH) for line in _findings(plan))
+    lines = [*_findings(plan), *_truncation_findings(plan)]
+    findings = "\n".join(textwrap.fill(line, WIDTH) for line in lines)
     parts = [_table(about, "<"), _table(figures, ">"), findings, _list(plan.assumptions())]
     return "\n\n".join(parts)
 
@@ -149,6 +154,26 @@ def _findings(plan: Plan) -> list[str]:
         f"An unbounded cache runs out of memory at {alone:,} tokens with one stream on a "
         f"node{crowd}.",
     ]
+
+
+def _truncation_findings(plan: Plan) -> list[str]:
+    if (cut := plan.truncation) is None:
+        return []
+    line = (
+        f"Truncating and recomputing the history for each reply takes in "
+        f"{cut.prefill_tokens_per_second:,.0f} tokens a second per stream, against a ring's "
+        f"{plan.prefill_rate:,.0f}. "
+    )
+    if cut.nodes is None:
+        return [line + "A node cannot keep up with one such stream."]
+    line += (
+        f"A node then serves {_some(cut.streams_per_node, 'stream')}, and the fleet needs "
+        f"{_some(cut.nodes, 'node')}"
+    )
+    if plan.costs and (saving := cut.yearly_saving):
+        amount = format_money(abs(saving), plan.costs.currency)
+        line += f", which costs {amount} a year {'more' if saving > 0 else 'less'} than rings"
+    return [line + "."]
 
 
 def _node_rows(node: Node) -> Rows:

@@ -8,7 +8,7 @@ answer often follows the line that names its subject.
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ class Hit:
     number: int  # counts all the passages that the stream has had
     passage: Passage
     terms: int  # a bit for each of the question's terms that it has; equals have the same bits
+    is_look_alike: bool = False
 
 
 def search(index: PassageIndex, question: str, before: int | None = None) -> list[Hit]:
@@ -55,7 +56,7 @@ def search(index: PassageIndex, question: str, before: int | None = None) -> lis
         return []
     best = _with_newest_equals(_best_rows(scores), terms)
     hits = [Hit(index.num_expired + row, index[row], int(terms[row])) for row in best]
-    return [hit for hit in hits if not _is_look_alike(hit, hits[0])]
+    return [replace(hit, is_look_alike=_is_look_alike(hit, hits[0])) for hit in hits]
 
 
 def _rows_from(index: PassageIndex, position: int | None) -> list[int]:

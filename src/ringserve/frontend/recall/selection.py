@@ -7,7 +7,9 @@ from functools import cache
 
 from ringserve.frontend.recall.search import Hit
 
-HEADING = "Earlier text, oldest first:\n"
+HEADING = "Earlier text:\n"
+# Of two lines that differ in a value, a small model takes the first unless they are set apart.
+LATEST = "\nMost recent:\n"
 
 Encode = Callable[[str], "array[int]"]
 
@@ -39,38 +41,46 @@ class Selection:
 
 
 def select(hits: list[Hit], view: View, budget: int, encode: Encode) -> Selection:
-    """The best hits that are out of view, in at most `budget` tokens with their heading."""
-    encode = cache(encode)
-    frame = len(encode(HEADING)) + len(encode("\n"))
-
-    def cost(hit: Hit) -> int:
-        return len(encode(_line(hit)))
-
-    displaced = 0
-    while chosen := _fill(hits, lambda hit: view.holds(hit, displaced), budget - frame, cost):  # noqa: B023
-        if (length := frame + sum(map(cost, chosen))) <= displaced:
-            # Small models answer from what stands next to the question.
-            chosen.sort(key=lambda hit: (hit.terms == hits[0].terms, hit.number))
-            parts = map(encode, [HEADING, *map(_line, chosen), "\n"])
-            return Selection(chosen, sum(parts, array("i")))
-        displaced = length
+    """The best hits that are out of view, in at most `budget` tokens with their headings."""
+    encode, displaced = cache(encode), 0
+    while chosen := _fill(_wanted(hits, view, displaced), budget, encode):
+        # Small models answer from what stands next to the question.
+        best = next((hit for hit in chosen if hit.terms), chosen[0])
+        chosen.sort(key=lambda hit: (hit.terms == best.terms, hit.number))
+        lines = list(map(_line, chosen))
+        if len(chosen) > 1 and chosen[-2].terms == chosen[-1].terms == best.terms:
+            lines.insert(-1, LATEST)
+        token_ids = sum(map(encode, [HEADING, *lines, "\n"]), array("i"))
+        if len(token_ids) <= displaced:
+            return Selection(chosen, token_ids)
+        displaced = len(token_ids)
     return Selection()
 
 
-def _fill(
-    hits: list[Hit], in_view: Callable[[Hit], bool], room: int, cost: Callable[[Hit], int]
-) -> list[Hit]:
-    wanted = [hit for hit in hits if not in_view(hit)]
+def _wanted(hits: list[Hit], view: View, displaced: int) -> list[Hit]:
+    unseen = [hit for hit in hits if not view.holds(hit, displaced)]
+    wanted = [hit for hit in unseen if not hit.is_look_alike]
     if not any(hit.terms for hit in wanted):
-        return []
-    if in_view(hits[0]) and any(hit.terms == hits[0].terms for hit in wanted):
-        # Otherwise an old value would stand nearer to the question than the one that replaced it.
-        wanted.insert(0, hits[0])
-    chosen = []
-    for hit in wanted:
-        if hit.passage.num_tokens <= room and cost(hit) <= room:
+        wanted = []
+    if unseen and view.holds(best := hits[0], displaced):
+        # The best line is repeated if one that could be taken for it would be nearer the question.
+        has_older_value = any(hit.terms == best.terms for hit in wanted)
+        is_buried = any(hit.is_look_alike and hit.number > best.number for hit in hits)
+        if has_older_value or (is_buried and any(hit.is_look_alike for hit in unseen)):
+            wanted.insert(0, best)
+    return wanted
+
+
+def _fill(hits: list[Hit], budget: int, encode: Encode) -> list[Hit]:
+    chosen: list[Hit] = []
+    room, has_equals = budget - len(encode(HEADING)) - len(encode("\n")), False
+    for hit in hits:
+        if hit.passage.num_tokens > room:
+            continue
+        is_first_equal = not has_equals and any(hit.terms == each.terms for each in chosen)
+        if (cost := len(encode(_line(hit))) + is_first_equal * len(encode(LATEST))) <= room:
             chosen.append(hit)
-            room -= cost(hit)
+            room, has_equals = room - cost, has_equals or is_first_equal
     return chosen
 
 

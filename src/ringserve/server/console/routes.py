@@ -151,6 +151,8 @@ def console_routes(service: Service, access: Access) -> APIRouter:
         "lines": engine.startup_lines[1:],
         "chat": engine.tokenizer.chat_template is not None,
         "window": engine.default_window,
+        "recall": engine.config.recall,
+        "max_recall": engine.config.max_recall,
         "kv_bytes_per_token": layout.block_bytes // layout.block_size * len(layout.group_windows),
     }
     router = _page_routes(planner, served, needs_key=access.owner(None) is None)

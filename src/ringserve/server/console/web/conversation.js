@@ -80,6 +80,7 @@ export class Conversation {
       done: (reply) => {
         line.ending.textContent = ENDINGS[reply.finish_reason] ?? "";
         this.events.onAnswer(line.text.textContent);
+        this.transcript.showRecalled(line, reply.recalled);
         if (aside) return;
         Object.assign(line, { start: line.start ?? this.position, end: reply.position });
         this.#advance(reply);

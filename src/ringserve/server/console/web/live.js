@@ -6,6 +6,7 @@ import { bytes, byteUnit, count, milliseconds } from "./format.js";
 import { Transcript } from "./transcript.js";
 
 const WINDOWS = [64, 128, 256, 512, 1024, 2048, 4096];
+const RECALLS = [0, 10_000, 100_000, 1_000_000];
 const FIRST_WINDOW = 128; // small, so that eviction shows within a few lines
 const MAX_LINES_AT_ONCE = 1000;
 const SAMPLE_INTERVAL_MS = 350;
@@ -35,6 +36,9 @@ export class LiveView {
     const windows = [...new Set(WINDOWS.map((size) => Math.min(size, served.window)))];
     byId("live-window").append(...windows.map((size) => html("option", { value: size }, `${count(size)} tokens`)));
     byId("live-window").value = Math.min(FIRST_WINDOW, served.window);
+    const recalls = [...new Set([...RECALLS, served.recall])].filter((size) => size <= served.max_recall).sort((a, b) => a - b);
+    byId("live-recall").append(...recalls.map((size) => html("option", { value: size }, size ? `${count(size)} tokens` : "off")));
+    byId("live-recall").value = served.recall;
     byId("system").parentElement.hidden = !served.chat;
 
     const form = byId("composer");
@@ -93,7 +97,8 @@ export class LiveView {
     this.#transcript.clear();
     byId("live-status").textContent = "";
     const system = (this.served.chat && byId("system").value.trim().toWellFormed()) || null;
-    this.#conversation = new Conversation({ system, window: Number(byId("live-window").value) || null }, this.#transcript, {
+    const options = { system, window: Number(byId("live-window").value) || null, recall: Number(byId("live-recall").value) };
+    this.#conversation = new Conversation(options, this.#transcript, {
       onChange: () => this.#queueDraw(),
       onProblem: (message) => {
         byId("live-problem").textContent = message;
@@ -170,7 +175,7 @@ export class LiveView {
       ["Position", count(position), "tokens so far"],
       ["Evicted", count(evicted), opened ? `tokens, past a window of ${count(opened.window)}` : "tokens no longer attended to"],
       ["Time per token", msPerToken === null ? "–" : milliseconds(msPerToken), "mean of the latest reply"],
-      ["Cache", opened ? bytes(cache) : "–", "reserved once, at the start"],
+      ["Cache", opened ? bytes(cache) : "–", opened?.recall ? `reserved once, with ${bytes(opened.recall_bytes)} for recall` : "reserved once, at the start"],
     ]);
     const times = [...generated, ...appended].map(([seconds]) => seconds);
     const first = times.length ? Math.floor(Math.min(...times)) : 0;

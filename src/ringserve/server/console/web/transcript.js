@@ -31,6 +31,14 @@ export class Transcript {
     return line;
   }
 
+  /** Show, under a reply, the earlier passages that the model was given for it. */
+  showRecalled(line, passages) {
+    for (const { text, time } of passages) {
+      const arrived = new Date(time * 1000).toTimeString().slice(0, 8);
+      line.text.append(html("span", { class: "recalled" }, `recalled from ${arrived}: `, html("bdi", {}, text)));
+    }
+  }
+
   /** Remove a line or a pin. */
   remove(line) {
     line.element.remove();
