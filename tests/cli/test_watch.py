@@ -101,7 +101,15 @@ def test_pins_keep_the_latest_line_of_the_latest_keys(tiny_server):
     with connect(tiny_server.url, format="raw", window=64, pin_budget=20, recall=999) as stream:
         pins = KeyedPins(stream, re.compile(r"^(\w+)=\d"), notices.append)
         assert pins.name("no key") is None
-        for line in ("aa=1\n", "bb=2\n", "aa=3\n", "cc=4\n", "dd=5\n", "ee=6\n", "zz=7" + " x" * 15):
+        for line in (
+            "aa=1\n",
+            "bb=2\n",
+            "aa=3\n",
+            "cc=4\n",
+            "dd=5\n",
+            "ee=6\n",
+            "zz=7" + " x" * 15,
+        ):
             pins.append(line, pins.name(line), logprobs=False)
         stream.append("-\n" * 99)
 
