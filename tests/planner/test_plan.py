@@ -60,7 +60,7 @@ def test_as_many_streams_open_as_the_plan_says(plan, tmp_path, family, config, f
     with running(model, **flags) as engine:
         streams = [Driver(engine).stream for _ in range(planned["max_streams"])]
         assert streams[0].shape["kv_bytes"] == planned["kv_bytes_per_stream"]
-        assert streams[0].window == planned["window"]
+        assert streams[0].shape["window"] == planned["window"]
         with pytest.raises(OverloadedError):
             Driver(engine)
         assert planned["weight_bytes"] == pytest.approx(engine.runner.weight_bytes, rel=0.03)
