@@ -20,6 +20,7 @@ from pipecat.frames.frames import (
     LLMFullResponseEndFrame,
     LLMMessagesAppendFrame,
     LLMTextFrame,
+    LLMUpdateSettingsFrame,
     MetricsFrame,
 )
 from pipecat.metrics.metrics import LLMUsageMetricsData
@@ -98,6 +99,10 @@ async def hold_call(url: str, model: str) -> None:
         ),
     )
 
+    async def choose_tools(tool_choice: str) -> None:
+        change = OpenAIResponsesLLMService.Settings(extra={"tool_choice": tool_choice})
+        await llm.queue_frame(LLMUpdateSettingsFrame(delta=change))
+
     async def get_weather(params: FunctionCallParams, city: str) -> None:
         """The weather in a city.
 
@@ -105,7 +110,7 @@ async def hold_call(url: str, model: str) -> None:
             city: The city's name.
         """
         print(f"[get_weather({city})]", end="")
-        extra["tool_choice"] = "none"
+        await choose_tools("none")
         await params.result_callback({"city": city, "celsius": 21, "sky": "clear"})
 
     user, assistant = LLMContextAggregatorPair(
@@ -119,8 +124,13 @@ async def hold_call(url: str, model: str) -> None:
         enable_rtvi=False,
     )
 
+    started = asyncio.Event()
+    worker.add_event_handler("on_pipeline_started", lambda *_: started.set())
+
     async def play_caller() -> None:
-        for words, speaker.patience, extra["tool_choice"] in CALL:
+        await started.wait()
+        for words, speaker.patience, tool_choice in CALL:
+            await choose_tools(tool_choice)
             print(f"caller: {words}\nagent: ", end="", flush=True)
             speaker.turn_ended.clear()
             message = {"role": "user", "content": words}

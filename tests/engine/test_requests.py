@@ -1,6 +1,7 @@
 """Ordinary and windowed requests on the engine, without a server."""
 
 import itertools
+import shutil
 import subprocess
 import sys
 import threading
@@ -206,3 +207,23 @@ def test_the_engine_imports_without_the_servers_packages_or_torch():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"fastapi", "uvicorn", "pydantic", "websockets", "prometheus_client", "llguidance"}
     assert not {*heavy, "torch", "transformers", "rich", "huggingface_hub"} & set(loaded)
+
+
+def test_hf_overrides_replace_keys_of_the_config(tiny_model):
+    replies = []
+    for overrides in ({}, {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}):
+        with running(
+            tiny_model, hf_overrides=overrides | {"max_position_embeddings": 99}
+        ) as engine:
+            assert engine.max_model_len == 99
+            replies.append(scored(submit(engine, random_ids(50), greedy(2, logprobs=0))))
+    assert replies[0] != replies[1]
+
+
+def test_a_model_is_found_in_the_download_dir(tiny_model, tmp_path):
+    cached, commit = tmp_path / "models--owner--tiny", "0" * 40
+    shutil.copytree(tiny_model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    with running("owner/tiny", download_dir=str(tmp_path)) as engine:
+        assert engine.ready.model_folder.startswith(str(tmp_path))

@@ -63,6 +63,7 @@ def test_two_ranks(tiny_model, tls):
     [
         "--backend torch",
         "--pipeline-parallel-size 2",
+        "--enable-prefix-caching --enable-response-store",
         "--enable-prefix-caching --max-num-seqs 1 --ssl-cert-reqs 2 --ssl-ca-certs /replaced",
         "--quantization int8 --kv-cache-dtype int8 -sc.method ngram -sc.num_speculative_tokens 4",
     ],

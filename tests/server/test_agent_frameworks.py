@@ -34,7 +34,7 @@ def run(server, *command):
         env=environment(**NO_TELEMETRY, **variables),
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=300,
     )
     print(result.stdout, result.stderr[-6000:])
     assert result.returncode == 0
@@ -53,7 +53,7 @@ def test_the_openai_client(server):
 
 
 def test_the_agents_sdk(server):
-    report = json.loads(run(server, HERE / "agents/agents_sdk.py", MODEL))
+    report = json.loads(run(server, HERE / "agents/agents_sdk.py", f"openai/{MODEL}"))
     assert report["cities"][0] == "Pune" and all(report["replies"])
 
 

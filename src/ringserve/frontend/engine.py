@@ -157,6 +157,10 @@ class Engine:
         self._caches.append(ScopedCache(self.config.prefix_cache_ttl))
         return self._caches[-1]
 
+    def expire_caches(self) -> None:
+        for cache in self._caches:
+            cache.expire()
+
     def erase_prefixes(
         self, owner: str, user: str | None = None, connection: str | None = None
     ) -> "Future[None]":

@@ -14,7 +14,6 @@ Value = TypeVar("Value")
 MAX_BYTES = 512 << 20  # in one cache
 MAX_PER_CONNECTION = 64  # entries; a connection's do not expire
 _ENTRY_BYTES = 4096  # the least that an entry counts for, which also bounds their number
-_EXPIRY_INTERVAL = 0.25  # seconds; entries that expire close together share one sweep
 
 
 @dataclass(slots=True)
@@ -38,7 +37,6 @@ class ScopedCache(Generic[Value]):
         self._groups: dict[tuple[str, str | None], dict[str, _Entry[Value]]] = {}
         self._held: Counter[tuple[str, str | None]] = Counter()
         self._size = 0
-        self._timer: threading.Timer | None = None
 
     def get(self, scope: Scope, key: str) -> Value | None:
         with self._lock:
@@ -61,9 +59,7 @@ class ScopedCache(Generic[Value]):
             entries[key] = _Entry(value, scope, size, time.monotonic() + self._ttl)
             self._held[group] += size
             self._size += size
-            if scope.connection is None:
-                self._sweep_after(self._ttl)
-            elif len(entries) > MAX_PER_CONNECTION:
+            if scope.connection is not None and len(entries) > MAX_PER_CONNECTION:
                 self._remove(group, next(iter(entries)))
             while self._size > MAX_BYTES:
                 largest = self._largest_group()
@@ -77,6 +73,15 @@ class ScopedCache(Generic[Value]):
         with self._lock:
             for group, entries in list(self._groups.items()):
                 for key in [key for key, entry in entries.items() if matches(entry.scope)]:
+                    self._remove(group, key)
+
+    def expire(self) -> None:
+        """The owner calls this often. A timer's new thread would inherit text in its registers."""
+        now = time.monotonic()
+        with self._lock:
+            for group in [group for group in self._groups if group[1] is None]:
+                entries = self._groups[group]
+                while entries and entries[key := next(iter(entries))].deadline <= now:
                     self._remove(group, key)
 
     def _remove(self, group: tuple[str, str | None], key: str) -> bool:
@@ -93,25 +98,6 @@ class ScopedCache(Generic[Value]):
         for (owner, _), size in self._held.items():
             by_owner[owner] += size
         return max(self._held, key=lambda group: (by_owner[group[0]], self._held[group]))
-
-    def _sweep_after(self, seconds: float) -> None:
-        if self._timer is None:
-            seconds = min(max(seconds, _EXPIRY_INTERVAL), threading.TIMEOUT_MAX)
-            self._timer = threading.Timer(seconds, self._sweep)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def _sweep(self) -> None:
-        with self._lock:
-            self._timer, now, deadlines = None, time.monotonic(), []
-            for group in [group for group in self._groups if group[1] is None]:
-                for key, entry in list(self._groups[group].items()):
-                    if entry.deadline > now:
-                        deadlines.append(entry.deadline)
-                        break
-                    self._remove(group, key)
-            if deadlines:
-                self._sweep_after(min(deadlines) - now)
 
 
 def _group(scope: Scope) -> tuple[str, str | None]:

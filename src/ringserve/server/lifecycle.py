@@ -110,6 +110,7 @@ class _Server(uvicorn.Server):
         self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
+        self._service.engine.expire_caches()
         if self._reloader.is_wanted:
             self._reload()
         return await super().on_tick(counter) or self._service.engine.failure is not None

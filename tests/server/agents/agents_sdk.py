@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 
-from agents import Agent, Runner, function_tool
+from agents import Agent, ModelSettings, Runner, function_tool
 
 cities = []
 
@@ -17,7 +17,9 @@ def get_weather(city: str) -> str:
 
 
 async def main(model):
-    agent = Agent(name="Assistant", model=model, tools=[get_weather])
+    # The model is too small to write a call's arguments unaided, so the first call is required.
+    settings = ModelSettings(tool_choice="required", parallel_tool_calls=False, max_tokens=64)
+    agent = Agent(name="Assistant", model=model, tools=[get_weather], model_settings=settings)
     first = await Runner.run(agent, "What is the weather in Pune?")
     history = [*first.to_input_list(), {"role": "user", "content": "Thank you. Say goodbye."}]
     second = Runner.run_streamed(agent, history)

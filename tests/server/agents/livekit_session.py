@@ -21,7 +21,11 @@ async def get_weather(city: str) -> str:
 
 async def main(model):
     url = os.environ["OPENAI_BASE_URL"] + "/responses"
-    llm, replies, cached = openai.responses.LLM(model=model, base_url=url, temperature=0), [], []
+    llm, replies, cached = (
+        openai.responses.LLM(model=model, base_url=url, temperature=0, parallel_tool_calls=False),
+        [],
+        [],
+    )
     llm.on("metrics_collected", lambda metrics: cached.append(metrics.prompt_cached_tokens))
     async with (
         http_context.open(),
@@ -29,9 +33,14 @@ async def main(model):
         AgentSession(llm=llm, vad=None, turn_handling={"turn_detection": "manual"}) as session,
     ):
         await session.start(Agent(instructions="Be brief.", tools=[get_weather]), record=False)
-        for words in ("What is the weather in Pune?", "Thank you. Say goodbye."):
-            result = await session.run(user_input=words)
-            replies += [e.item.text_content for e in result.events if e.type == "message"][-1:]
+        # The model is too small to write a call's arguments unaided, so the first call is required.
+        first = session.generate_reply(
+            user_input="What is the weather in Pune?", tool_choice="required"
+        )
+        await first
+        replies += [item.text_content for item in first.chat_items if item.type == "message"][-1:]
+        result = await session.run(user_input="Thank you. Say goodbye.")
+        replies += [e.item.text_content for e in result.events if e.type == "message"][-1:]
     print(json.dumps({"cities": cities, "replies": replies, "cached": cached}))
 
 

@@ -55,10 +55,10 @@ def rolled_chat(probe: Probe, secret: Secret) -> None:
 
 def response(probe: Probe, secret: Secret) -> None:
     """With the response store, it is kept and then continued."""
-    first = json.loads(probe.post(_RESPONSES, _response_body(secret)))
+    first = json.loads(probe.post(_RESPONSES, _response_body(secret) | {"window": 32}))
     previous_id = first["id"] if first["store"] else None
-    body = {"input": secret.text, "previous_response_id": previous_id, "stream": True}
-    probe.post(_RESPONSES, body | _BRIEF)
+    body = {"input": secret.text, "previous_response_id": previous_id, "window": 32}
+    probe.post(_RESPONSES, body | _BRIEF | {"stream": True})
     probe.post(_RESPONSES, {"input": secret.text, "previous_response_id": secret.word}, 400)
 
 

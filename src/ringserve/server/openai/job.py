@@ -70,6 +70,7 @@ class Job(ABC):
     """Built off the event loop, since the engine may compile a grammar. Read on the loop."""
 
     names_events = False  # whether each streamed event has an `event:` line
+    is_stored = False  # whether the reply stays in memory after its request has ended
     entries = 0  # the tokens and log-probabilities that are held for a whole reply
 
     def __init__(
@@ -77,8 +78,6 @@ class Job(ABC):
     ) -> None:
         self.streamed = streamed
         self._warnings = {"warnings": list(plan.warnings)} if plan.warnings else {}
-        # What the audit log is told, if the request's text outlasts it.
-        self.kept_as = "prefix_cached" if service.engine.config.enable_prefix_caching else None
         self._usage = _Usage(sum(len(request.prompt_token_ids) for request in requests))
         self._queue = service.engine.new_queue()
         try:

@@ -83,7 +83,9 @@ class CompletionResponse(Response, Generic[Schema]):
                     scope["state"]["outcome"] = "failed"
                 await self._fail(error, job, reply, send)
             finally:
-                scope["state"].update(usage=job.usage(), kept_as=job.kept_as)
+                scope["state"]["usage"] = job.usage()
+                if job.is_stored:
+                    scope["state"]["kept_as"] = "response_stored"
                 job.cancel()
                 for task in (reply, left, stopping):
                     task.cancel()
@@ -92,6 +94,8 @@ class CompletionResponse(Response, Generic[Schema]):
         # A full server spends nothing on the body.
         self._service.engine.choices.check(request.state.owner)
         body = await read_body(request, share)
+        if self._service.engine.config.enable_prefix_caching:  # even a refused prompt may be kept
+            request.state.kept_as = "prefix_cached"
         caller = Caller(request.state.owner, request.state.request_id)
         return await self._service.off_loop(
             len(body), lambda: self._start(self._service, parse_body(body, self._schema), caller)

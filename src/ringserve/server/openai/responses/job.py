@@ -54,12 +54,11 @@ class ResponseJob(Job):
             request.params = replace(request.params, max_tokens=1, min_tokens=0)
         super().__init__(service, [request], plan, streamed=body.stream)
 
-        is_stored = body.store and service.settings.stores_responses and caller.connection is None
-        self._is_kept = is_stored or caller.connection is not None
-        if is_stored:
-            self.kept_as = "response_stored"
+        on_socket = caller.connection is not None
+        self.is_stored = body.store and service.settings.stores_responses and not on_socket
+        self._is_kept = self.is_stored or on_socket
         response = _new_response(service, body, request)
-        response.update(self._warnings, store=is_stored)
+        response.update(self._warnings, store=self.is_stored)
         scores = score_writer(service, body) if chat.logprobs else None
         self.id: str = response["id"]
         self._writer = EventWriter(response, namespaced, scores)
