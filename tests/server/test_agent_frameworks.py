@@ -14,7 +14,8 @@ from tests.support.tools import QUIET, outside_tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # the smallest that calls tools by its own choice
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # small, and trained to use tool results
+FLAGS = ("-q", "int8", "--max-model-len", 2048, "--override-generation-config.temperature", 0)
 HERE = Path(__file__).parent
 FRAMEWORKS = ("openai-agents==0.28.0", "livekit-plugins-openai==1.8.9", "pipecat-ai==1.15.0")
 NO_TELEMETRY = QUIET | {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED": "true"}
@@ -22,8 +23,7 @@ NO_TELEMETRY = QUIET | {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED
 
 @pytest.fixture(scope="module")
 def server():
-    flags = ["--quantization", "int8", "--override-generation-config", '{"temperature": 0}']
-    with serve(*flags, "--max-model-len", 2048, model=MODEL) as running:
+    with serve(*FLAGS, model=MODEL) as running:
         yield running
 
 
@@ -52,8 +52,14 @@ def test_the_openai_client(server):
     assert answer and "<tool_call>" not in answer
 
 
-def test_the_agents_sdk(server):
-    report = json.loads(run(server, HERE / "agents/agents_sdk.py", f"openai/{MODEL}"))
+def test_the_agents_sdk():
+    """With no instructions, the smaller model only says that it will look."""
+    model, brief = (
+        "HuggingFaceTB/SmolLM3-3B",
+        "--default-chat-template-kwargs.enable_thinking=false",
+    )
+    with serve(*FLAGS, brief, "--threads", 1, model=model) as server:
+        report = json.loads(run(server, HERE / "agents/agents_sdk.py", f"openai/{model}"))
     assert report["cities"][0] == "Pune" and all(report["replies"])
 
 

@@ -190,6 +190,19 @@ def test_where_no_call_is_allowed_the_reply_cannot_start_with_one(load, family):
     assert not any(takes(tokenizer, form, call) for call in ("<tool_call>", '\n{"name"'))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "smol"])
+def test_a_strict_tool_is_held_to_its_schema_when_the_model_chooses(load, family):
+    tokenizer = load(family)
+    assert plan_reply(tokenizer, tools=[WEATHER]).structured_outputs is None
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    form = plan_reply(tokenizer, tools=[strict]).structured_outputs
+    call = '<tool_call>\n{"name": "weather", "arguments": {"%s": "Pune"}}\n</tool_call>'
+    assert takes(tokenizer, form, call % "city") and takes(tokenizer, form, "It is sunny.")
+    assert not takes(tokenizer, form, call % "town")
+    assert takes(tokenizer, form, "Let me look.\n" + call % "city")
+    assert takes(tokenizer, form, "Let me look.\n" + call % "town") == (family == "smol")
+
+
 def test_thousands_of_rules_may_be_live_at_once(load):
     tokenizer = load("qwen3")
     form = Form(grammar="start: " + " | ".join(f'"a" "{index}."' for index in range(2500)))

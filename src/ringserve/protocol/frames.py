@@ -13,7 +13,6 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Id = Name | Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
-CommandId = str | int | None
 
 
 class _Strict(BaseModel):

@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from ringserve.errors import OverloadedError, RequestError, RingserveError
 from ringserve.protocol import wire
-from ringserve.protocol.frames import FRAMES, ClientFrame, CommandId, Id
+from ringserve.protocol.frames import FRAMES, ClientFrame, Id
 from ringserve.protocol.limits import MAX_FRAME_BYTES, MAX_JSON_DEPTH
+from ringserve.protocol.wire import CommandId
 from ringserve.request import SamplingParams
 
 INLINE_BYTES = 2048  # larger frames are parsed and tokenised off the event loop

@@ -15,6 +15,7 @@ GRAMMAR_COST = 64 * 1024
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tool_choice")
 
 Frame = dict[str, Any]
+CommandId = str | int | None
 
 encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 

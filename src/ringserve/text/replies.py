@@ -123,12 +123,15 @@ def plan_reply(
     grammar = ReplyGrammar(tokenizer.marker_ids)
     warnings = [] if forced else lark.unenforced(form)
     answer, calls, thinking = None, None, syntax
-    if mode == "none" and syntax.calls and form is None:
+    is_strict = mode == "auto" and any(each.get("strict") is True for each in functions)
+    if (mode == "none" or is_strict) and syntax.calls and form is None:
         answer, thinking = grammar.prose(syntax.calls), unparsed
     elif form is not None and not forced and (syntax.reasoning or mode == "auto"):
         answer = grammar.rule(lark.expansion(form))
     if forced or (answer and mode == "auto"):
         calls = grammar.calls(syntax.calls[0], syntax.tools, _most_forced_calls(tokenizer, syntax))
+        if is_strict and form is None and syntax.calls[0].trigger in tokenizer.marker_ids:
+            answer = f"{answer} ({calls})?"  # prose cannot hold that token, so a call may follow it
     if answer or calls:
         block = thinking.opened or next(iter(thinking.reasoning), None)
         block = None if block is None or _is_closed(block, prompt_end) else block

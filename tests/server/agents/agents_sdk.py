@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 
-from agents import Agent, ModelSettings, Runner, function_tool
+from agents import Agent, Runner, function_tool
 
 cities = []
 
@@ -17,16 +17,10 @@ def get_weather(city: str) -> str:
 
 
 async def main(model):
-    # Unaided, so small a model writes wrong arguments and calls again without end. So the first
-    # turn requires one call, and the second, which is given its result, allows none.
-    settings = ModelSettings(tool_choice="required", parallel_tool_calls=False, max_tokens=64)
-    agent = Agent(name="Assistant", model=model, tools=[get_weather], model_settings=settings)
-    agent.tool_use_behavior = "stop_on_first_tool"
+    agent = Agent(name="Assistant", model=model, tools=[get_weather])
     first = await Runner.run(agent, "What is the weather in Pune?")
     history = [*first.to_input_list(), {"role": "user", "content": "Thank you. Say goodbye."}]
-    second = Runner.run_streamed(
-        agent.clone(model_settings=ModelSettings(tool_choice="none")), history
-    )
+    second = Runner.run_streamed(agent, history)
     async for _ in second.stream_events():
         pass
     print(json.dumps({"cities": cities, "replies": [first.final_output, second.final_output]}))

@@ -33,10 +33,7 @@ async def main(model):
         AgentSession(llm=llm, vad=None, turn_handling={"turn_detection": "manual"}) as session,
     ):
         await session.start(Agent(instructions="Be brief.", tools=[get_weather]), record=False)
-        # The model is too small to write a call's arguments unaided, so the first call is required.
-        first = session.generate_reply(
-            user_input="What is the weather in Pune?", tool_choice="required"
-        )
+        first = session.generate_reply(user_input="What is the weather in Pune?")
         await first
         replies += [item.text_content for item in first.chat_items if item.type == "message"][-1:]
         result = await session.run(user_input="Thank you. Say goodbye.")

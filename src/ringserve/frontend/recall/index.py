@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringserve.frontend.recall.terms import JOINERS, index_terms
-from ringserve.protocol.frames import CommandId
+from ringserve.protocol.wire import CommandId
 
 BYTES_PER_TOKEN = 64
 _MIN_BYTES = 64 << 10  # so that a very small recall still holds a passage with a long id

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from ringserve.protocol.frames import CommandId
 from ringserve.protocol.limits import MAX_QUEUED_BYTES, MAX_QUEUED_COMMANDS
+from ringserve.protocol.wire import CommandId
 
 
 class Backlog:

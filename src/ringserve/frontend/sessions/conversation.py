@@ -8,9 +8,8 @@ from ringserve.frontend.sessions.attachment import Attachment
 from ringserve.frontend.sessions.registry import Sessions
 from ringserve.frontend.sessions.session import Session
 from ringserve.protocol import frames, limits, wire
-from ringserve.protocol.frames import CommandId
 from ringserve.protocol.parsing import Received, detached, error_reply, read_frame
-from ringserve.protocol.wire import Disconnected, Link
+from ringserve.protocol.wire import CommandId, Disconnected, Link
 
 Authorize = Callable[[str | None], str | None]  # a first frame's api_key to an owner, or to None
 

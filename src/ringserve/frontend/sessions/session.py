@@ -16,8 +16,8 @@ from ringserve.frontend.sessions.backlog import Backlog
 from ringserve.frontend.sessions.reply_log import ReplyLog
 from ringserve.frontend.streams.stream import Stream
 from ringserve.protocol import frames, limits, wire
-from ringserve.protocol.frames import CommandId
 from ringserve.protocol.parsing import INLINE_BYTES, Received, error_reply
+from ringserve.protocol.wire import CommandId
 
 ENDINGS = {
     "closed": "The stream was closed; open another.",

@@ -14,7 +14,7 @@ from ringserve.frontend.recall.selection import Selection
 from ringserve.frontend.streams.reply_frames import ReplyFrames
 from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_SCORED_TOKENS
-from ringserve.protocol.wire import Frame
+from ringserve.protocol.wire import CommandId, Frame
 from ringserve.request import StructuredOutputsParams
 from ringserve.text.transcript import ROLES, Transcript
 
@@ -26,7 +26,7 @@ _NOT_SAMPLING = {
 
 @dataclass(slots=True, eq=False)
 class Command:
-    id: frames.CommandId
+    id: CommandId
     core_id: int
     frame: frames.ClientFrame | RingserveError
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question

@@ -4,8 +4,9 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from ringserve.errors import RequestError
-from ringserve.protocol.frames import AppendFrame, CommandId
+from ringserve.protocol.frames import AppendFrame
 from ringserve.protocol.limits import MAX_PINS
+from ringserve.protocol.wire import CommandId
 
 
 @dataclass(frozen=True, slots=True)

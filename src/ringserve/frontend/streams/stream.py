@@ -25,9 +25,8 @@ from ringserve.frontend.streams.recall import Recall
 from ringserve.frontend.streams.reply_frames import done_frame
 from ringserve.frontend.streams.rewind import RewindLog
 from ringserve.protocol import frames
-from ringserve.protocol.frames import CommandId
 from ringserve.protocol.parsing import detached, error_reply
-from ringserve.protocol.wire import Frame
+from ringserve.protocol.wire import CommandId, Frame
 from ringserve.text.turns import Appended, Turns
 
 

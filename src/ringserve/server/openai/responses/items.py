@@ -19,7 +19,7 @@ _KNOWN_TYPES = {
     *("file_search", "code_interpreter", "image_generation", "computer", "computer_use_preview"),
     *("tool_search", "programmatic_tool_calling"),
 }
-_FUNCTION_FIELDS = ("name", "description", "parameters")
+_FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 
 
 def read_items(
