@@ -88,6 +88,7 @@ class LimitedHttp(H11Protocol):
         self._stop_head_timer()
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # after a reset, the timer would hold on to the buffers
+        _break_cycle(self.transport)
         self.app_state[LIFETIME].release()
 
     def _await_head(self, idle: float = 0) -> None:
@@ -149,6 +150,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         # These would hold the last frame in a cycle.
         self.conn.parser.close()
         self.conn.parser_exc = self.conn.handshake_exc = None
+        _break_cycle(self.transport)
         self.app_state[LIFETIME].release()
 
     def keepalive_timeout(self) -> None:
@@ -157,6 +159,11 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
             self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)
         else:
             super().keepalive_timeout()
+
+
+def _break_cycle(transport: asyncio.Transport) -> None:
+    """In Python 3.11 a closed transport refers to itself, and so awaits a full collection."""
+    transport._read_ready_cb = None  # type: ignore[attr-defined]
 
 
 def _turn_away(transport: asyncio.Transport, error: RequestError) -> None:

@@ -23,8 +23,8 @@ SMALL_SERVER = 32  # connections and streams, up to which every collection is a 
 _DELAY = 0.02  # seconds for the ended work's tasks to unwind
 _SHORTEST_REST = 0.25  # seconds; all that ends meanwhile shares one wipe
 _REST_PER_SECOND = 50  # of collecting garbage, which so takes 2% of the time at most
-# Closed transports stay in cycles, without text. They are collected once this many have ended for
-# each that is open.
+# Cycles that hold no text, such as closed TLS transports, are collected once this many connections
+# and requests have ended for each that is open.
 _ENDED_PER_OPEN = 20
 
 
