@@ -44,7 +44,8 @@ def run_cases(server, golden):
 
 
 def test_torch_in_float32(golden):
-    with serve("--backend", "torch", "--dtype", "float32", *POOL) as server:
+    """On one thread, since OpenMP's barriers crawl while other tests hold the cores."""
+    with serve("--backend", "torch", "--dtype", "float32", "--threads", 1, *POOL) as server:
         for ours, expected in run_cases(server, golden):
             assert np.abs(ours - expected).max() < 0.002
 
