@@ -164,7 +164,8 @@ class KeptRings:
         """
         table = BlockTable(self._pool, ring.layout)
         reuse.reuse_prefix(sequence, table, self._prefixes, ring.shape.window)
-        if length := table.length * (table.length > to_beat):
+        length = table.length if table.length > to_beat else 0
+        if length:
             ring.copy_table(table)
         table.release()
         return length
