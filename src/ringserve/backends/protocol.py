@@ -25,6 +25,9 @@ Activation = Literal["silu", "gelu_tanh"]
 # FP8 is E4M3 without infinities. Encoding x under a scale is clamp(x / scale, -FP8_MAX, FP8_MAX)
 # in float32, rounded to the nearest code and to the even one at a tie.
 FP8_MAX = 448.0
+# FP4 is E2M1. These are its values by code: bit 3 is the sign.
+FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+INT4_MIDPOINT = 8  # the zero point of a symmetric matrix
 
 CHUNK_COLUMNS = ("first_row", "num_tokens", "position", "first_segment", "num_segments", "probe")
 SEGMENT_COLUMNS = (
@@ -35,20 +38,29 @@ SEGMENT_COLUMNS = (
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedMatrix:
-    """A matrix whose weight [o, i] is the value of `codes[o, i]` times `scales[o, i // group]`.
+    """A matrix whose weight [o, c] is the value of `codes[o, c]` times `scales[o, c // group]`.
+
+    An "fp8" or "fp4" code's value is the float that it spells. An "int4" code's value is the code
+    minus its group's zero point. Here each code has a byte; backends pack two of 4 bits into one.
 
     Each matrix names its own format, so a model may mix them. Scales that a checkpoint keeps per
     tensor or per block are repeated for each output. The matrices of one `load_linear` or
-    `load_gated` are all quantised or all not, and differ in nothing but their codes and scales.
+    `load_gated` are all quantised or all not, and differ in nothing but the numbers in their
+    codes, scales and zero points. Each expert may have its own `input_order`.
     """
 
-    format: Literal["fp8"] = "fp8"  # what a code's value is
-    codes: npt.NDArray[np.uint8]  # [outputs, inputs], all finite; may be read-only or strided
-    scales: npt.NDArray[np.float32]  # [outputs, ceil(inputs / group)]
-    group: int  # all inputs, or a multiple of 16; the last group may be short
-    # How a device with FP8 arithmetic encodes the activations: under their largest magnitude over
-    # FP8_MAX, for each token and group; or under `input_scale`; or not at all. Elsewhere they are
-    # rounded to the backend's dtype, as for None.
+    format: Literal["fp8", "int4", "fp4"] = "fp8"
+    codes: npt.NDArray[np.uint8]  # [outputs, columns], all finite; may be read-only or strided
+    scales: npt.NDArray[np.float32]  # [outputs, ceil(columns / group)], of either sign
+    group: int  # all columns, or a multiple of 16; the last group may be short
+    # For int4: in 0..16, and shaped like the scales. None stands for INT4_MIDPOINT.
+    zero_points: npt.NDArray[np.uint8] | None = None
+    # Activation order, for 4 bits: column c multiplies input `input_order[c]`, or zero where that
+    # is -1. Every input is named once. With None, column c multiplies input c.
+    input_order: npt.NDArray[np.int32] | None = None
+    # For fp8: how a device with FP8 arithmetic encodes the activations: under their largest
+    # magnitude over FP8_MAX, for each token and group; or under `input_scale`; or not at all.
+    # Elsewhere they are rounded to the backend's dtype, as for None.
     activations: Literal["dynamic", "static"] | None = None
     input_scale: float = 1.0
     # A dynamic scale counts no magnitude above this. An outlier then saturates, and does not
@@ -57,7 +69,9 @@ class QuantizedMatrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
+        """Outputs and inputs. Columns that pad an `input_order` are no inputs."""
+        order = self.input_order
+        return self.codes.shape if order is None else (len(self), int((order >= 0).sum()))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -69,7 +83,7 @@ HostMatrix = HostArray | QuantizedMatrix
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
     dtype: Dtype
-    # "int8": weights and activations in groups of 32. FP8 weights arrive as QuantizedMatrix.
+    # "int8": weights and activations in groups of 32. A QuantizedMatrix keeps its format.
     quantization: str | None
     threads: int | None
     max_tokens: int  # in one step
@@ -230,7 +244,7 @@ class Backend(Protocol):
         """A norm's weight or another vector, kept in float32."""
 
     def load_linear(self, parts: Sequence[HostMatrix], bias: HostArray | None = None) -> Weight:
-        """Matrices [outputs, inputs], stacked by outputs. Unless FP8, it also serves `embed`."""
+        """Matrices [outputs, inputs], stacked by outputs. Floats also serve `embed`."""
 
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Weight: ...
 
