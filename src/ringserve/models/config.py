@@ -53,7 +53,7 @@ class ModelConfig:
     @property
     def num_heads(self) -> int:
         """The fewest query heads that a layer has."""
-        return min(layer.attention.num_heads for layer in self.layers)
+        return min(layer.mixer.num_heads for layer in self.layers)
 
     @property
     def long_rope_threshold(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Each layer's attention and feed-forward, from config.json, and the layer groups of the cache."""
+"""Each layer's mixer and feed-forward, from config.json, and the layer groups of the cache."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -50,11 +50,24 @@ class MoeConfig:
     gating: ClampedSwiglu | None  # in place of the model's activation
 
 
+MixerConfig = AttentionConfig
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    attention: AttentionConfig
+    mixer: MixerConfig
     mlp_size: int  # of the MLP that every token passes: dense, or the shared experts; 0 for none
     moe: MoeConfig | None
+
+    @property
+    def attention(self) -> AttentionConfig:
+        """The mixer of a layer that is known to attend, such as one of a layer group."""
+        assert isinstance(self.mixer, AttentionConfig)
+        return self.mixer
+
+    @property
+    def kv_source(self) -> int | None:
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionConfig) else None
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,7 @@ def read_layers(config: Settings, family: Family) -> tuple[LayerConfig, ...]:
             mlp_size = own.count("intermediate_size") * (2 if doubled else 1)
         else:
             mlp_size = _shared_experts_size(own, family, moe)
-        layers.append(LayerConfig(attention=attention, mlp_size=mlp_size, moe=moe))
+        layers.append(LayerConfig(mixer=attention, mlp_size=mlp_size, moe=moe))
     return tuple(layers)
 
 
@@ -92,8 +105,8 @@ def group_layers(layers: tuple[LayerConfig, ...]) -> tuple[LayerGroup, ...]:
     """Deal the layers that cache into groups of about one size, so that one pool serves all."""
     kinds: dict[LayerGroup, list[int]] = defaultdict(list)
     for number, layer in enumerate(layers):
-        each = layer.attention
-        if each.kv_source is None:
+        each = layer.mixer
+        if isinstance(each, AttentionConfig) and each.kv_source is None:
             kind = LayerGroup((), each.window, each.rope, each.num_kv_heads, each.head_size)
             kinds[kind].append(number)
     # A block holds all layers of the kind that caches least, and whole layers of the widest kind.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ringserve.config import CacheDtype, KvCacheSpec
 from ringserve.models.config import ModelConfig
+from ringserve.models.layer_config import AttentionConfig, MixerConfig
 from ringserve.models.sharding import Shard, plan_shards
 from ringserve.step import UNBOUNDED
 
@@ -26,9 +27,7 @@ class Parameters:
         dense = experts = active_experts = 0
         for number in shard.layers:
             layer = model.layers[number]
-            heads, kv_heads = map(len, shard.heads(layer.attention))
-            heads += kv_heads if layer.attention.kv_source is None else 0
-            dense += 2 * hidden * heads * layer.attention.head_size
+            dense += _mixer_parameters(layer.mixer, hidden, shard)
             dense += 3 * hidden * (len(shard.mlp(layer.mlp_size)) + per_layer)
             if moe := layer.moe:
                 dense += hidden * moe.num_experts
@@ -63,6 +62,13 @@ class Parameters:
         """In the layers, for a step whose tokens choose their experts evenly and independently."""
         unchosen = 1 - self.active_experts / (self.experts or 1)
         return float(self.dense + self.experts * (1 - unchosen ** max(tokens, 1)))
+
+
+def _mixer_parameters(mixer: MixerConfig, hidden: int, shard: Shard) -> int:
+    match mixer:
+        case AttentionConfig():
+            heads, kv_heads = map(len, shard.heads(mixer))
+            return 2 * hidden * (heads + kv_heads * (mixer.kv_source is None)) * mixer.head_size
 
 
 def key_costs(

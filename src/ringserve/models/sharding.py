@@ -96,7 +96,7 @@ def _split_layers(model: ModelConfig, stages: int) -> list[range]:
     """The earlier stages take the spare layers, since the last has the output head to compute."""
     layers = range(model.num_layers)
     # Layers that share keys and values all lie in the last stage.
-    sources = [layer.attention.kv_source for layer in model.layers]
+    sources = [layer.kv_source for layer in model.layers]
     together = min((source for source in sources if source is not None), default=layers[-1])
     if stages > together + 1:
         raise StartupError(

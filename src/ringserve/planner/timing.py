@@ -81,7 +81,9 @@ class Timing:
         busiest = [
             max(
                 shards[first : first + self._tensor_size],
-                key=lambda shard: len(shard.heads(model.layers[shard.layers.start].attention)[0]),
+                key=lambda shard: len(
+                    shard.heads(model.layers[model.groups[0].layers[0]].attention)[0]
+                ),
             )
             for first in range(0, len(shards), self._tensor_size)
         ]
