@@ -8,13 +8,15 @@ import sqlite3
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ringserve.frontend.recall.terms import JOINERS, index_terms
-from ringserve.protocol.wire import CommandId
+from ringserve.protocol.limits import MAX_NAME_LENGTH
+from ringserve.request import MAX_COUNT
 
 BYTES_PER_TOKEN = 64
 _MIN_BYTES = 64 << 10  # so that a very small recall still holds a passage with a long id
@@ -26,16 +28,18 @@ _SEGMENTS = 8
 _PAGE_BYTES = 8192
 
 Rows = NDArray[np.int64]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
 
 
 class Passage(msgspec.Struct, array_like=True, gc=False):
     text: str
-    num_tokens: int
-    time: float = 0.0
-    id: CommandId = None  # of its append or generate
-    role: str | None = None  # None for the user's
-    position: int | None = None  # of its first token; None if the model never read it
-    pin: int | None = None
+    num_tokens: Count
+    time: Annotated[float, msgspec.Meta(ge=0, le=MAX_COUNT)] = 0.0
+    id: _Name | int | None = None  # of its append or generate
+    role: _Name | None = None  # None for the user's
+    position: Count | None = None  # of its first token; None if the model never read it
+    pin: Count | None = None  # the core's id of its append
 
 
 @dataclass(slots=True)

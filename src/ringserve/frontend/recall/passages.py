@@ -22,6 +22,7 @@ class Splitter:
         ]
         self._bytes.append(b"")  # for BLANK
         self._kinds = bytes(map(_kind, self._bytes))
+        self.token_ids = range(BLANK, vocab_size)  # those that it can read
 
     def text(self, token_ids: "array[int]") -> str:
         return b"".join(map(self._bytes.__getitem__, token_ids)).decode(errors="replace")

@@ -1,22 +1,28 @@
 """One stream's index, behind a queue. Calls return at once, and take effect in their order."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ringserve.errors import RingserveError, safe_error
+from ringserve.errors import EngineError, RingserveError, safe_error
 from ringserve.frontend.recall.index import Passage, PassageIndex
 from ringserve.frontend.recall.jobs import Job, JobQueue
 from ringserve.frontend.recall.search import search
 from ringserve.frontend.recall.selection import Selection, View, select
 from ringserve.frontend.recall.service import RecallService
+from ringserve.frontend.recall.state import IndexState
 from ringserve.protocol.parsing import detached
 
 MAX_WAITING_TOKENS = 1 << 15
 _BATCH_TOKENS = 2048  # about 2 ms of work, after which another stream has its turn
+_BATCH_PASSAGES = 128
+
+State = TypeVar("State")
 
 
 class RecallStore:
@@ -56,6 +62,17 @@ class RecallStore:
         self._jobs.add(self._recall(result, question, before, view, budget))
         return result
 
+    def export(self, wrap: Callable[[IndexState], State]) -> "Future[State]":
+        """The index as it stands after the calls so far, passed through `wrap`."""
+        result: Future[State] = Future()
+        result.set_running_or_notify_cancel()
+        self._jobs.add(self._export(result, wrap))
+        return result
+
+    def restore(self, state: IndexState, pin_ids: Mapping[int, int]) -> None:
+        """Fill a new store. Appends are not held back meanwhile; only searches wait."""
+        self._jobs.add(self._restore(state, pin_ids))
+
     def close(self) -> "Future[None]":
         """Drop the jobs that wait. The future is done once the index is freed."""
         if self._closed is None:
@@ -75,12 +92,39 @@ class RecallStore:
                     at = None if source.position is None else source.position + done
                     passages.append(replace(source, text=text, num_tokens=len(span), position=at))
                 done += len(span)
-            try:
-                self._index.add(passages)
-            except Exception as error:  # a search must not pass over the gap in silence
-                self._failure = detached(safe_error(error))
+            self._index_passages(passages)
         self._tokens_indexed += len(token_ids)
         self._progressed()
+
+    def _index_passages(self, passages: list[Passage]) -> None:
+        try:
+            self._index.add(passages)
+        except Exception as error:  # a search must not pass over the gap in silence
+            self._failure = detached(safe_error(error))
+
+    def _export(self, result: "Future[State]", wrap: Callable[[IndexState], State]) -> Job:
+        passages: list[Passage] = []
+        remaining = iter(self._index)
+        while batch := list(islice(remaining, 16 * _BATCH_PASSAGES)):
+            passages += batch
+            yield
+        if self.is_closed:
+            result.set_exception(EngineError("The stream ended while its recall was exported."))
+        else:
+            has_failed = self._failure is not None
+            result.set_result(wrap(IndexState(passages, self._index.num_expired, has_failed)))
+
+    def _restore(self, state: IndexState, pin_ids: Mapping[int, int]) -> Job:
+        self._index.num_expired = state.num_expired
+        if state.has_failed:
+            self._failure = EngineError("The stream's recall lost text on an earlier replica.")
+        remaining = (
+            each if each.pin is None else replace(each, pin=pin_ids.get(each.pin))
+            for each in state.passages
+        )
+        while not self.is_closed and (batch := list(islice(remaining, _BATCH_PASSAGES))):
+            self._index_passages(batch)
+            yield
 
     def _recall(
         self,

@@ -6,8 +6,9 @@ depends on the order of the commands, and never on their timing.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from concurrent.futures import Future
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from ringserve.frontend.engine import Engine
 from ringserve.frontend.recall.index import Passage
 from ringserve.frontend.recall.passages import BLANK
 from ringserve.frontend.recall.selection import View
+from ringserve.frontend.recall.state import RecallState
 from ringserve.frontend.recall.store import RecallStore
 from ringserve.frontend.streams.commands import Command
 from ringserve.protocol import frames
@@ -44,6 +46,7 @@ class Recall:
     ) -> None:
         self._store = RecallStore(engine.recall, num_tokens, wake)
         self._engine = engine
+        self._num_tokens = num_tokens
         self._ring = ring
         self._max_rewind = max_rewind
         self._recalled_at: dict[int, int] = {}
@@ -127,6 +130,38 @@ class Recall:
             self._reply_end += 1
         if is_last or len(self._reply) >= self._max_rewind + _REPLY_BATCH:
             self._index_reply(keep=self._max_rewind)
+
+    def export(self) -> "Future[RecallState]":
+        """A copy of all that the answered commands have left. This recall goes on unchanged.
+
+        Do not wait for it under the stream's lock, which the jobs before it take to call `wake`.
+        """
+        with_index = partial(
+            RecallState,
+            recalled_at=self._recalled_at,
+            turn=self._turn.tolist(),
+            turn_start=self._turn_start,
+            turn_is_feed=self._turn_is_feed,
+            reply=self._reply.tolist(),
+            reply_source=self._reply_source,
+            reply_end=self._reply_end,
+            is_reasoning=self._is_reasoning,
+        )
+        return self._store.export(with_index)
+
+    def restore(self, state: RecallState, pin_ids: Mapping[int, int]) -> None:
+        """Take over an exported state, before any command. It is indexed in the background.
+
+        `pin_ids` gives the id in this core of each pin that the stream holds, by its id in the old.
+        """
+        max_held_tokens = MAX_QUESTION_TOKENS + self._max_rewind + _REPLY_BATCH
+        state.check(self._num_tokens, self._engine.recall.splitter.token_ids, max_held_tokens)
+        self._store.restore(state.index, dict(pin_ids))
+        self._recalled_at = state.recalled_at
+        self._turn, self._turn_start = array("i", state.turn), state.turn_start
+        self._turn_is_feed = state.turn_is_feed
+        self._reply, self._reply_end = array("i", state.reply), state.reply_end
+        self._reply_source, self._is_reasoning = state.reply_source, state.is_reasoning
 
     def close(self) -> "Future[None]":
         del self._turn[:], self._reply[:]
