@@ -17,15 +17,15 @@ from ringserve.cli.lines import LineDecoder
 from ringserve.cli.parser import FlagParser
 from ringserve.cli.watch import duration
 from ringserve.config import EngineConfig
-from ringserve.errors import EngineError, RequestError, RingserveError
+from ringserve.errors import EngineError, RingserveError
 from ringserve.frontend.engine import Engine
-from ringserve.frontend.streams.stream import Stream
+from ringserve.frontend.streams.stream import StreamProcessor
 from ringserve.models.config import read_model_config
 from ringserve.planner.money import parse_amount
 from ringserve.planner.trace import read_trace
 from ringserve.privacy.audit_chain import check_chain
 from ringserve.protocol import wire
-from ringserve.protocol.frames import CloseFrame, OpenFrame
+from ringserve.protocol.frames import BadFrame, CloseFrame, OpenFrame
 from ringserve.protocol.parsing import error_reply, parse
 from ringserve.request import StructuredOutputsParams
 from ringserve.server.http.access import Access, bearer_key
@@ -98,16 +98,16 @@ class Targets:
         texts = [data.decode(errors="replace")]
         with suppress(ValueError, TypeError, RecursionError):
             texts = [json.dumps(frame) for frame in json.loads(data)[:8]] or texts
-        first, *rest = map(parse, texts)
+        first, *rest = (parse(text)[0] for text in texts)
         engine, replies = self._service.engine, queue.SimpleQueue()
-        if isinstance(first.content, RequestError):
-            replies.put(error_reply(first.content, first.id))
-        elif isinstance(first.content, OpenFrame):
+        if isinstance(first, BadFrame):
+            replies.put(error_reply(first.error, first.id))
+        elif isinstance(first, OpenFrame):
             with refusals():
-                stream = Stream(engine, first.content, replies.put)
-                for received in rest:
-                    stream.submit(received.content, received.id)
-                stream.submit(CloseFrame(type="close"), None)
+                stream = StreamProcessor(engine, first, replies.put)
+                for frame in rest:
+                    stream.submit(frame)
+                stream.submit(CloseFrame(type="close"))
                 with suppress(queue.Empty):
                     for _ in range(100):
                         self._check_reply(replies.get(timeout=_RUN_SECONDS))

@@ -55,7 +55,7 @@ SAMPLING = {
         {"logit_bias": dict.fromkeys(range(10 * request.MAX_LISTED_TOKENS), 1)},
         "logit_bias",
     ),
-    "depth": lambda: (form(json={"a": nested(10 * limits.MAX_JSON_DEPTH)}), "nests"),
+    "depth": lambda: (form(json={"a": nested(10 * frames.MAX_JSON_DEPTH)}), "nests"),
     "choices": lambda: (form(choice=ten(["a"], lark.MAX_CHOICES)), "choice"),
     "GBNF rules": lambda: (form(grammar=ten("root ::=\n", lark.MAX_GBNF_RULES)), "GBNF"),
 }

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from ringserve.config import EngineConfig
 from ringserve.frontend.engine import Engine
-from ringserve.frontend.streams.stream import Stream
+from ringserve.frontend.streams.stream import StreamProcessor
 from ringserve.protocol.frames import FRAMES
 from ringserve.request import Request, SamplingParams
 
@@ -61,7 +61,7 @@ class Driver:
     def __init__(self, engine, owner="", **options):
         self.replies = queue.Queue()
         opening = FRAMES["open"](**{"type": "open", "format": "raw"} | options)
-        self.stream = Stream(engine, opening, self.replies.put, owner)
+        self.stream = StreamProcessor(engine, opening, self.replies.put, owner)
         self._ids = itertools.count()
 
     def send(self, kind, params=None, question=None, **fields):
@@ -74,7 +74,7 @@ class Driver:
         if "token_ids" in fields:
             fields["token_ids"] = list(fields["token_ids"])
         frame = FRAMES[kind](**{"type": kind, "id": next(self._ids)} | fields)
-        self.stream.submit(frame, frame.id)
+        self.stream.submit(frame)
         return frame.id
 
     def until(self, command_id):

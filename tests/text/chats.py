@@ -25,10 +25,12 @@ class ScriptedStream:
 
     def append(self, role, text, call_id=None):
         ids, result = self.turns.transcript.encode(text, role), None if role == "user" else text
-        step = self.turns.append(role, call_id, ids, is_text=True, result=result)
-        self.ids[len(self.ids) - step.num_dropped :] = step.lead_in + step.token_ids
+        num_dropped, lead_in, content = self.turns.append(
+            role, call_id, ids, is_text=True, result=result
+        )
+        self.ids[len(self.ids) - num_dropped :] = lead_in + content
         self.messages.append(say(role, text, tool_call_id=call_id))
-        return step
+        return num_dropped
 
     def generate(self, reply):
         """Return its calls."""

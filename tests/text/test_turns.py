@@ -36,14 +36,14 @@ def test_a_plain_reply_is_not_computed_again(load):
     for family in ("qwen3", "llama3"):
         stream = asked(load(family))
         stream.generate("Hello world")
-        assert stream.append("user", "Again").num_dropped == 0
+        assert stream.append("user", "Again") == 0
 
 
 def test_reasoning_beyond_the_reach_stays_and_is_closed(load):
     stream = asked(load("qwen3"), reach=12)
     stream.generate("<think>\nThe user asks and the assistant answers, and so on and on")
     stream.rewind(2)
-    assert stream.append("user", "Again").num_dropped == 0
+    assert stream.append("user", "Again") == 0
     assert stream.text().count("<think>") == stream.text().count("</think><|im_end|>") == 1
 
 

@@ -34,14 +34,18 @@ def main(connection: socket.socket) -> int:
     channel = CoreChannel(connection, messages.Command)
     loaded: Future[EngineCore] = Future()
     threading.Thread(target=_listen, args=[channel, loaded], daemon=True).start()
+
+    def send(message: messages.CoreMessage) -> None:
+        channel.send(encode(message))
+
     try:
-        core = EngineCore(config, lambda message: channel.send(encode(message)), wipe_residue)
+        core = EngineCore(config, send, wipe_residue)
     except RingserveError as error:
-        channel.send(encode(messages.Stopped(str(error))))
+        send(messages.Stopped(str(error)))
         return 1
     process.settle()
     loaded.set_result(core)
-    core.run()
+    core.run(send)
     return 0
 
 

@@ -9,8 +9,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
-from typing import Protocol
 
 from ringserve.config import EngineConfig
 from ringserve.core.channel import CoreChannel, encode
@@ -24,43 +24,25 @@ _MESSAGES_PER_TURN = 16  # of the event loop; replies then write several tokens 
 _UNREAD_BYTES = 32 << 10
 
 
-class CoreClient(Protocol):
-    def start(self, receiver: Receiver) -> Ready:
-        """Wait for the model to load. From then on, the core's messages go to `receiver`."""
-
-    def send(self, command: Command) -> None:
-        """May be called from any thread, and never waits."""
-
-    def close(self, timeout: float) -> None:
-        """Stop the core, and give it `timeout` seconds to zero its memory."""
-
-
 class CoreThread:
     """The receiver is called on the core's thread. Messages are passed as they are."""
 
     def __init__(self, config: EngineConfig) -> None:
         from ringserve.core.engine_core import EngineCore  # a server's front end needs none of it
 
-        self._receiver: Receiver = lambda message: None
-        self.core = EngineCore(config, self._deliver)
+        self.core = EngineCore(config)
         self.send = self.core.submit
-        self._thread = threading.Thread(target=self.core.run, name="ringserve-core", daemon=True)
 
     def start(self, receiver: Receiver) -> Ready:
-        self._receiver = receiver
+        run = partial(self.core.run, receiver)
+        self._thread = threading.Thread(target=run, name="ringserve-core", daemon=True)
         self._thread.start()
-        return self._ready
+        return self.core.ready
 
     def close(self, timeout: float) -> None:
         self.core.stop()
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
-
-    def _deliver(self, message: Ready | StepOutputs | Stopped) -> None:
-        if isinstance(message, Ready):
-            self._ready = message
-        else:
-            self._receiver(message)
 
 
 class CoreProcess:
@@ -84,6 +66,7 @@ class CoreProcess:
         threading.Thread(target=self._write, name="ringserve-core-writer", daemon=True).start()
 
     def start(self, receiver: Receiver) -> Ready:
+        """Wait for the model to load. From then on, the core's messages go to `receiver`."""
         self._receiver = receiver
         message = self._receive(wait=True)
         if isinstance(message, Stopped):
@@ -96,9 +79,11 @@ class CoreProcess:
         loop.add_reader(self._channel.connection, self._read, loop)
 
     def send(self, command: Command) -> None:
+        """May be called from any thread, and never waits."""
         self._unsent.put(encode(command))
 
     def close(self, timeout: float) -> None:
+        """Stop the core, and give it `timeout` seconds to zero its memory."""
         with contextlib.suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(subprocess.TimeoutExpired):

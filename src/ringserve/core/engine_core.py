@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ from ringserve.config import EngineConfig
 from ringserve.core import messages
 from ringserve.core.batch import InFlightBatch, Outbox
 from ringserve.core.messages import Command, Done, Failed, Ready, StepOutputs, Stopped
-from ringserve.core.requests import RequestState, add_choices
+from ringserve.core.requests import RequestState
 from ringserve.core.sampling import SamplerFactory
 from ringserve.core.startup import check_config, load_text, make_scheduler, plan_memory
 from ringserve.core.streams import StreamState
@@ -20,8 +21,10 @@ from ringserve.errors import safe_error
 from ringserve.execution.runner import Runner
 from ringserve.privacy.residue import WipingExecutor, wipe_stack
 from ringserve.scheduling.pacing import Pacer
+from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.sequence import Sequence
-from ringserve.step import Step
+from ringserve.scheduling.table import BlockTable
+from ringserve.step import UNBOUNDED, Step
 from ringserve.text.grammar import Grammar
 
 WIPE_INTERVAL = 0.1  # seconds; a busy engine wipes what ended sequences left this often
@@ -34,14 +37,14 @@ class EngineCore:
     def __init__(
         self,
         config: EngineConfig,
-        send: Callable[[Ready | StepOutputs | Stopped], None],
+        on_ready: Callable[[Ready], None] = lambda ready: None,
         wipe_residue: Callable[[], None] = wipe_stack,
     ) -> None:
         check_config(config)
         self.runner = runner = Runner(config)
         try:
-            ready = plan_memory(config, runner)
-            send(ready)  # first, so that a front end in another process loads its tokenizer too
+            self.ready = ready = plan_memory(config, runner)
+            on_ready(ready)  # so that a front end in another process loads its tokenizer meanwhile
             self.tokenizer, stop_token_ids, self._compiler = load_text(ready, config, runner)
         except BaseException:
             runner.close()
@@ -51,7 +54,6 @@ class EngineCore:
         self._pacer = None
         if config.target_token_time_ms is not None:
             self._pacer = Pacer(self.scheduler.budget, config.target_token_time_ms / 1000)
-        self._send = send
         self._wipe_residue = wipe_residue
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._outbox = Outbox()
@@ -78,7 +80,8 @@ class EngineCore:
         self._stopped = self._stopped or reason
         self.call_soon(lambda: None)  # wakes the loop
 
-    def run(self) -> None:
+    def run(self, send: Callable[[StepOutputs | Stopped], None]) -> None:
+        self._send = send
         try:
             while self._stopped is None:
                 self._read_inbox()
@@ -151,7 +154,7 @@ class EngineCore:
                 outbox.zero_first = True  # it may be a close, after a failure ended the stream
                 outbox.add(Failed(command.id, "The stream has ended.", "closed"))
             case messages.AddRequest():
-                add_choices(command, self._requests, self._samplers, layout, scheduler, outbox)
+                self._add_request(command)
             case messages.OpenStream():
                 self._streams[command.stream] = stream = StreamState(
                     command, self._samplers, layout, scheduler, outbox, self._streams.pop
@@ -178,6 +181,25 @@ class EngineCore:
                 self._zero()
                 self._wipe_residue()
                 outbox.add(Done(command.id))
+
+    def _add_request(self, request: messages.AddRequest) -> None:
+        """Start one sequence for each choice."""
+        params, prompt, shape = request.params, array("i", request.prompt), request.ring
+        pool, layout, siblings = self.scheduler.pool, self.runner.layout, list[Sequence]()
+        samplers = self._samplers.make(request.id, params, prompt, shape)
+        for id, sampler in enumerate(samplers, request.id):
+            memory = BlockTable(pool, layout) if shape is None else Ring(pool, layout, shape)
+            sequence = Sequence(memory, prompt, samples=sampler.finish_reason is None)
+            sequence.scope, sequence.siblings = request.scope if request.caches else None, siblings
+            sequence.owner, sequence.priority = request.scope.owner, request.priority
+            siblings.append(sequence)
+            self._requests[id] = state = RequestState(
+                id, sequence, sampler, self.scheduler, self._outbox, self._requests.pop
+            )
+            if id == request.id:
+                state.uncounted_prompt = len(prompt)
+                sequence.scored_from = UNBOUNDED if params.prompt_logprobs is None else 0
+            state.start()
 
     def _compile(self, command: messages.CompileGrammar) -> None:
         """Runs off the loop, since a large grammar can take seconds."""

@@ -5,18 +5,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ringserve.core.client import CoreClient
-from ringserve.core.messages import (
-    Abort,
-    Command,
-    EngineStats,
-    Failed,
-    Output,
-    Sampled,
-    Started,
-    StepOutputs,
-    Stopped,
-)
+from ringserve.core import messages
+from ringserve.core.client import CoreProcess, CoreThread
+from ringserve.core.messages import Command, Failed, Output, Sampled, Started, StepOutputs, Stopped
 from ringserve.errors import safe_error
 
 Handler = Callable[[Output, float], None]  # an output, and the time at which the core sent it
@@ -25,8 +16,8 @@ Handler = Callable[[Output, float], None]  # an output, and the time at which th
 class CoreConnection:
     """Any thread may call. Each handler gets exactly one final output, even if the core dies."""
 
-    def __init__(self, core: CoreClient) -> None:
-        self.stats = EngineStats()
+    def __init__(self, core: CoreProcess | CoreThread) -> None:
+        self.stats = messages.EngineStats()
         self.failure: str | None = None  # why the core has stopped for good
         self.silent_since: float | None = None  # None while the core is idle
         self._core = core
@@ -94,4 +85,4 @@ class CoreConnection:
                 handler(Failed.of(output.id, safe_error(error)), message.time)
                 if not is_final:
                     handlers[output.id] = (lambda *_: None, None)
-                    self.send(Abort([output.id], stream))
+                    self.send(messages.Abort([output.id], stream))

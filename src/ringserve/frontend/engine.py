@@ -55,8 +55,10 @@ class Engine:
         self.default_window = capacity.default_window
         self.startup_lines = [f"Model: {config.model}, {ready.description}", *capacity.describe()]
         self.unread = UnreadBytes()
-        self.choices = Quota.of_choices(config.max_num_queued_reqs)
-        self.streams = Quota.of_streams(config.max_streams)
+        queued, streams = config.max_num_queued_reqs, config.max_streams
+        name = "requests (--max-num-queued-reqs)"
+        self.choices = Quota(name, queued, 2 * queued, retry_after=1, reason="queue_full")
+        self.streams = Quota("streams (--max-streams)", streams, streams, 5, reason="max_streams")
         self.recall = RecallService(config, self.tokenizer, self.vocab_size)
 
     @property
@@ -107,19 +109,11 @@ class Engine:
             params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
         queue, ids = queue or self.new_queue(), self.core.new_ids(params.n)
         handlers: dict[int, Handler] = {}
-        lengths: list[int] = []
+        new_reply = partial(
+            OutputProcessor, self.observer, params, plan, arrived_at, choice_lengths=[]
+        )
         for index, id in enumerate(ids):
-            reply = OutputProcessor(
-                self.observer,
-                params,
-                plan,
-                arrived_at,
-                False,
-                queue.num_requests,
-                index,
-                len(prompt),
-            )
-            reply.choice_lengths = lengths
+            reply = new_reply(request=queue.num_requests, index=index, prompt_tokens=len(prompt))
             reply.start(self.tokenizer, prompt)
             handlers[id] = partial(self._deliver, request.owner, reply, queue)
         self.choices.take(request.owner, params.n)
@@ -130,18 +124,11 @@ class Engine:
             raise
         queue.expect(ids)
         scope = Scope(request.owner, request.cache_salt, request.user, request.connection)
-        self.core.send(
-            messages.AddRequest(
-                ids.start,
-                prompt.tobytes(),
-                params,
-                ring,
-                scope,
-                self.inputs.caches(scope),
-                request.priority,
-            ),
-            handlers,
+        caches = self.inputs.caches(scope)
+        command = messages.AddRequest(
+            ids.start, prompt.tobytes(), params, ring, scope, caches, request.priority
         )
+        self.core.send(command, handlers)
         return queue
 
     def prepare(self, id: int, params: SamplingParams) -> SamplingParams:

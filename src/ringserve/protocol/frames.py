@@ -1,18 +1,24 @@
 """The frames that a client may send: their fields, and their types."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ringserve.errors import RingserveError
 from ringserve.protocol.limits import MAX_NAME_LENGTH
+from ringserve.protocol.sampling import (
+    JsonObject,
+    Objects,
+    SamplingFields,
+    StructuredOutputFields,
+    TokenIds,
+)
 from ringserve.request import MAX_COUNT
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Seq = Annotated[int, Field(ge=-1, le=MAX_COUNT)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Id = Name | Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(fail_fast=True)]
-JsonObject = dict[str, Any]
 
 
 class _Strict(BaseModel):
@@ -24,11 +30,19 @@ class ClientFrame(_Strict):
     id: Id | None = None
 
 
+class BadFrame(ClientFrame, arbitrary_types_allowed=True):
+    """Stands for a refused frame, so that its error is answered in the frame's turn."""
+
+    type: str = ""
+    api_key: str | None = None
+    error: RingserveError
+
+
 class OpenFrame(ClientFrame):
     api_key: str | None = None
     format: Literal["chat", "raw"] | None = None
     system: str | None = None
-    tools: Annotated[list[JsonObject], Field(fail_fast=True)] | None = None
+    tools: Objects | None = None
     chat_template_kwargs: JsonObject | None = None
     window: Annotated[Count, Field(ge=1)] | None = None
     attention_sinks: Count | None = None
@@ -56,35 +70,13 @@ class AppendFrame(ClientFrame):
     recall_only: bool = False
 
 
-class StructuredOutputsField(_Strict):
-    json_schema: JsonObject | str | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
-    grammar: str | None = None
+class StructuredOutputsField(StructuredOutputFields, _Strict):
+    pass
 
 
-class GenerateFrame(ClientFrame):
-    """SamplingParams checks the ranges."""
-
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+class GenerateFrame(SamplingFields, ClientFrame):
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
-    seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    stop_token_ids: TokenIds | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     logprobs: bool | int | None = None
-    response_format: JsonObject | None = None
     structured_outputs: StructuredOutputsField | None = None
     tool_choice: str | JsonObject | None = None
     recall_tokens: Count | None = None

@@ -2,40 +2,30 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import difflib
 import json
-import math
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from ringserve.errors import OverloadedError, RequestError, RingserveError
 from ringserve.protocol import wire
-from ringserve.protocol.frames import FRAMES, ClientFrame, Id
+from ringserve.protocol.frames import FRAMES, BadFrame, ClientFrame, Id
+from ringserve.protocol.json_checks import expectations, json_fault
 from ringserve.protocol.limits import MAX_FRAME_BYTES, MAX_JSON_DEPTH
+from ringserve.protocol.sampling import PARAM_NAMES
 from ringserve.protocol.wire import CommandId
-from ringserve.request import SamplingParams
 
 INLINE_BYTES = 2048  # larger frames are parsed and tokenised off the event loop
 
 _Error = TypeVar("_Error", bound=RingserveError)
 _ID: TypeAdapter[CommandId] = TypeAdapter(Id)
-_KNOWN_NAMES = frozenset(
-    [field.name for field in dataclasses.fields(SamplingParams)]
-    + [name for model in FRAMES.values() for name in model.model_fields]
-)
-
-
-@dataclasses.dataclass(slots=True)
-class Received:
-    """A frame or the reason why it is none, and what could be read of it either way."""
-
-    content: ClientFrame | RequestError
-    type: str | None = None
-    id: CommandId = None
-    api_key: str | None = None
-    cost: int = 0  # toward MAX_QUEUED_BYTES
+_KNOWN_NAMES = PARAM_NAMES.union(*(model.model_fields for model in FRAMES.values()))
+_FAULTS = {
+    "depth": f"nests deeper than {MAX_JSON_DEPTH} levels",
+    "surrogate": "has a lone surrogate; send whole characters",
+    "number": "has a number that is not finite",
+}
 
 
 def error_reply(error: RingserveError, command_id: CommandId = None) -> wire.Frame:
@@ -55,29 +45,27 @@ def detached(error: _Error) -> _Error:
     return error.with_traceback(None)
 
 
-async def read_frame(link: wire.Link) -> Received:
+async def read_frame(link: wire.Link) -> tuple[ClientFrame, int]:
     data = await link.receive()
     return parse(data) if len(data) <= INLINE_BYTES else await asyncio.to_thread(parse, data)
 
 
-def parse(data: str | bytes) -> Received:
+def parse(data: str | bytes) -> tuple[ClientFrame, int]:
+    """The frame, and what it counts toward MAX_QUEUED_BYTES."""
+    fields: dict[str, Any] = {}
+    size = 0
     try:
         fields, size = _decode(data)
+        frame = _validate(fields)
     except RequestError as error:
-        return Received(detached(error))
-    kind, key = fields.get("type"), fields.get("api_key")
-    kind = kind if isinstance(kind, str) and kind in FRAMES else None
-    command_id = None
-    with contextlib.suppress(ValidationError):
-        if "id" in fields:
-            command_id = _ID.validate_python(fields["id"], strict=True)
-    content: ClientFrame | RequestError
-    try:
-        content = _validate(kind, fields)
-    except RequestError as error:
-        content = detached(error)
-    key = key if isinstance(key, str) else None
-    return Received(content, kind, command_id, key, wire.queue_cost(fields, size))
+        frame = BadFrame(error=detached(error))
+        if isinstance(kind := fields.get("type"), str) and kind in FRAMES:
+            frame.type = kind
+        if isinstance(key := fields.get("api_key"), str):
+            frame.api_key = key
+        with contextlib.suppress(ValidationError):
+            frame.id = _ID.validate_python(fields.get("id"), strict=True)
+    return frame, wire.queue_cost(fields, size)
 
 
 def _decode(data: str | bytes) -> tuple[dict[str, Any], int]:
@@ -101,8 +89,8 @@ def _decode(data: str | bytes) -> tuple[dict[str, Any], int]:
     return fields, size
 
 
-def _validate(kind: str | None, fields: dict[str, Any]) -> ClientFrame:
-    if kind is None:
+def _validate(fields: dict[str, Any]) -> ClientFrame:
+    if not isinstance(kind := fields.get("type"), str) or kind not in FRAMES:
         raise RequestError(f"type must be one of {', '.join(FRAMES)}.", param="type")
     model = FRAMES[kind]
     for name in fields:
@@ -110,19 +98,15 @@ def _validate(kind: str | None, fields: dict[str, Any]) -> ClientFrame:
             raise _unknown_field(kind, name)
     given = {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():
-        _check_json(name, value, depth=1)
+        if fault := json_fault([value], depth=1):
+            raise RequestError(f"{name} {_FAULTS[fault]}.", param=name)
     try:
         return model.model_validate(given)
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False, include_context=False)
-    # Deeper parts of a location can be the client's own keys. A union fails once for each form.
-    name = str(problems[0]["loc"][0])
-    messages = dict.fromkeys(
-        "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-        for problem in problems
-        if problem["loc"][0] == name
-    )
-    raise RequestError(f"{name}: {', or '.join(messages)}.", param=name)
+    name = str(problems[0]["loc"][0])  # deeper parts of a location can be the client's own keys
+    expected = expectations(problem for problem in problems if problem["loc"][0] == name)
+    raise RequestError(f"{name}: {expected}.", param=name)
 
 
 def _unknown_field(kind: str, name: str) -> RequestError:
@@ -133,21 +117,3 @@ def _unknown_field(kind: str, name: str) -> RequestError:
     if similar := difflib.get_close_matches(name[:64], fields, n=1):
         remedy = f"Did you mean {similar[0]}?"
     return RequestError(f"{kind} has an unknown field. {remedy}")
-
-
-def _check_json(name: str, value: object, depth: int) -> None:
-    """Refuse what Python's JSON reader accepts but tokenizers and other readers do not."""
-    if isinstance(value, str):
-        try:
-            wire.utf8_size(value)
-        except UnicodeEncodeError:
-            message = f"{name} has a lone surrogate; send whole characters."
-            raise RequestError(message, param=name) from None
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise RequestError(f"{name} has a number that is not finite.", param=name)
-    elif isinstance(value, list | dict):
-        if depth >= MAX_JSON_DEPTH:
-            raise RequestError(f"{name} nests deeper than {MAX_JSON_DEPTH} levels.", param=name)
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            if type(item) is not int:
-                _check_json(name, item, depth + 1)

@@ -9,7 +9,6 @@ import json
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from ringserve.compare import shared_length
 from ringserve.step import UNBOUNDED
@@ -21,13 +20,6 @@ from ringserve.text.tokenizer import Tokenizer
 from ringserve.text.transcript import Transcript
 
 MAX_OPEN_CALLS = 128  # of the latest reply, whose results can be matched to their tools
-
-
-@dataclass(frozen=True)
-class Appended:
-    num_dropped: int  # from the stream's end, first
-    lead_in: "array[int]"
-    token_ids: "array[int]"
 
 
 class _Reply:
@@ -128,9 +120,10 @@ class Turns:
         is_text: bool,
         result: str | None = None,
         check: Callable[[int], object] = lambda num_tokens: None,
-    ) -> Appended:
-        """`result` is a tool's or an assistant's text, if it may be written again later.
+    ) -> "tuple[int, array[int], array[int]]":
+        """Returns how many tokens to drop from the stream's end, a lead-in and the content.
 
+        `result` is a tool's or an assistant's text, if it may be written again later.
         `check` hears the content's length, and may raise before anything has changed.
         """
         before, text_ids = self.transcript, token_ids if is_text else array("i")
@@ -156,7 +149,7 @@ class Turns:
                 recent.append({"role": role, "content": "", **call})
             recent[-1]["content"] += result
             self._extend(lead_in + content)
-        return Appended(num_dropped, lead_in, content)
+        return num_dropped, lead_in, content
 
     def _as_history(self, recent: list[Message], after: Transcript) -> str | None:
         """The template's text from the start of the recent turns, unless they are plain."""

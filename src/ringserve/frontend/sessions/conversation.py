@@ -8,7 +8,8 @@ from ringserve.frontend.sessions.attachment import Attachment
 from ringserve.frontend.sessions.registry import Sessions
 from ringserve.frontend.sessions.session import Session
 from ringserve.protocol import frames, limits, wire
-from ringserve.protocol.parsing import Received, detached, error_reply, read_frame
+from ringserve.protocol.frames import ClientFrame
+from ringserve.protocol.parsing import detached, error_reply, read_frame
 from ringserve.protocol.wire import CommandId, Disconnected, Link
 
 Authorize = Callable[[str | None], str | None]  # a first frame's api_key to an owner, or to None
@@ -53,28 +54,29 @@ async def _greet(
     while True:
         try:
             async with asyncio.timeout(limits.FIRST_FRAME_SECONDS):
-                received = await read_frame(link)
+                frame, _ = await read_frame(link)
         except TimeoutError:
             message = f"Send open or resume within {limits.FIRST_FRAME_SECONDS:g} seconds."
             await refuse(RequestError(message, code="open_timeout"))
             return None
-        if owner is None and (owner := authorize(received.api_key)) is None:
-            await refuse(RequestError(_UNAUTHORIZED, code="unauthorized"), received.id)
+        if owner is None and (owner := authorize(getattr(frame, "api_key", None))) is None:
+            await refuse(RequestError(_UNAUTHORIZED, code="unauthorized"), frame.id)
             return None
         try:
-            return await _attach(sessions, owner, received)
+            return await _attach(sessions, owner, frame)
         except RequestError as error:
-            await refuse(detached(error), received.id, server_id=sessions.server_id)
+            await refuse(detached(error), frame.id, server_id=sessions.server_id)
         await asyncio.sleep(0)
 
 
-async def _attach(sessions: Sessions, owner: str, received: Received) -> tuple[Session, Attachment]:
-    match received.content:
-        case frames.OpenFrame() as frame:
+async def _attach(sessions: Sessions, owner: str, frame: ClientFrame) -> tuple[Session, Attachment]:
+    match frame:
+        case frames.OpenFrame():
             return await sessions.open(owner, frame)
-        case frames.ResumeFrame() as frame:
+        case frames.ResumeFrame():
             return sessions.resume(owner, frame)
-        case RequestError() as error:  # a copy: raising the original would tie it into a cycle
+        case frames.BadFrame(error=RequestError() as error):
+            # A copy, since raising the original would tie it into a cycle.
             raise RequestError(str(error), param=error.param, code=error.code)
     raise RequestError("This socket has no stream yet; send open or resume.", code="not_open")
 
@@ -82,7 +84,7 @@ async def _attach(sessions: Sessions, owner: str, received: Received) -> tuple[S
 async def _read(session: Session, attachment: Attachment, link: Link) -> None:
     try:
         while attachment is session.attachment:
-            await session.handle(attachment, await read_frame(link))
+            await session.handle(attachment, *await read_frame(link))
             await asyncio.sleep(0)  # buffered frames arrive without a pause for other sockets
     except Disconnected as disconnected:
         attachment.mark_broken()

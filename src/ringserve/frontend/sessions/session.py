@@ -5,7 +5,6 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ringserve.errors import RequestError
@@ -14,9 +13,9 @@ from ringserve.frontend.output_queue import call_on
 from ringserve.frontend.sessions.attachment import Attachment
 from ringserve.frontend.sessions.backlog import Backlog
 from ringserve.frontend.sessions.reply_log import ReplyLog
-from ringserve.frontend.streams.stream import Stream
+from ringserve.frontend.streams.stream import StreamProcessor
 from ringserve.protocol import frames, limits, wire
-from ringserve.protocol.parsing import INLINE_BYTES, Received, error_reply
+from ringserve.protocol.parsing import INLINE_BYTES, error_reply
 from ringserve.protocol.wire import CommandId
 
 ENDINGS = {
@@ -68,7 +67,7 @@ class Session:
 
     def open_stream(self, frame: frames.OpenFrame) -> None:
         """Blocks; called once, off the loop."""
-        self._stream = Stream(self._engine, frame, self._hear, self.owner)
+        self._stream = StreamProcessor(self._engine, frame, self._hear, self.owner)
 
     @property
     def queued_tokens(self) -> int:
@@ -139,15 +138,15 @@ class Session:
 
     # Commands.
 
-    async def handle(self, attachment: Attachment, received: Received) -> None:
+    async def handle(self, attachment: Attachment, frame: frames.ClientFrame, cost: int) -> None:
         """Act on one frame. A frame of a socket that lost the stream meanwhile is dropped."""
-        jumps_queue = received.type in ("cancel", "ack")
+        jumps_queue = frame.type in ("cancel", "ack")
         await self._finish_submitting()
         if not jumps_queue and self._backlog.full:
             await self._wait_for_room(attachment)
         if attachment is not self.attachment:
             return
-        match received.content:
+        match frame:
             case frames.CancelFrame(target=target):
                 self._stream.cancel(target)
             case frames.AckFrame(seq=seq) if seq < self._log.next_seq:
@@ -155,15 +154,15 @@ class Session:
                 self._log_changed()
             case frames.AckFrame():
                 error = RequestError("No reply has had this seq yet.", param="seq")
-                await self._refuse(attachment, error_reply(error, received.id), counted=False)
-            case RequestError() as error if jumps_queue:
-                await self._refuse(attachment, error_reply(error, received.id), counted=False)
+                await self._refuse(attachment, error_reply(error, frame.id), counted=False)
+            case frames.BadFrame() if jumps_queue:
+                await self._refuse(attachment, error_reply(frame.error, frame.id), counted=False)
             case _ if self._backlog.full:
                 error = RequestError(_QUEUE_FULL, code="queue_full")
-                reply = error_reply(error, received.id) | {"retry_after": limits.STALL_SECONDS}
+                reply = error_reply(error, frame.id) | {"retry_after": limits.STALL_SECONDS}
                 await self._refuse(attachment, reply, counted=True)
             case _:
-                self._accept(received)
+                self._accept(frame, cost)
 
     async def _wait_for_room(self, attachment: Attachment) -> None:
         """Leave the socket unread while the queue drains, which slows the writer.
@@ -197,14 +196,13 @@ class Session:
             self._commands_accepted += counted
             self.send(reply)
 
-    def _accept(self, received: Received) -> None:
+    def _accept(self, frame: frames.ClientFrame, cost: int) -> None:
         self._commands_accepted += 1
-        self._backlog.add(received.id, received.cost)
-        submit = partial(self._stream.submit, received.content, received.id)
-        if received.cost <= INLINE_BYTES and received.type not in ("generate", "ask"):
-            submit()
+        self._backlog.add(frame.id, cost)
+        if cost <= INLINE_BYTES and frame.type not in ("generate", "ask"):
+            self._stream.submit(frame)
         else:  # it may tokenise for a second, or wait for a grammar
-            self._submitting = self._loop.run_in_executor(None, submit)
+            self._submitting = self._loop.run_in_executor(None, self._stream.submit, frame)
 
     async def _finish_submitting(self) -> None:
         """Keeps commands in order, even if the last one came on another socket."""

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringserve.errors import RequestError, RingserveError
+from ringserve.errors import RequestError, RingserveError, safe_error
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.inputs import InputProcessor
 from ringserve.frontend.outputs import OutputProcessor
@@ -14,21 +14,15 @@ from ringserve.frontend.recall.selection import Selection
 from ringserve.frontend.streams.reply_frames import ReplyFrames
 from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_SCORED_TOKENS
+from ringserve.protocol.parsing import detached
 from ringserve.protocol.wire import CommandId, Frame
-from ringserve.request import StructuredOutputsParams
 from ringserve.text.transcript import ROLES, Transcript
-
-_NOT_SAMPLING = {
-    *("type", "id", "text", "recall_tokens"),
-    *("tool_choice", "response_format", "structured_outputs"),
-}
 
 
 @dataclass(slots=True, eq=False)
 class Command:
-    id: CommandId
     core_id: int
-    frame: frames.ClientFrame | RingserveError
+    frame: frames.ClientFrame
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question
     is_text: bool = False  # an append's content was text, not token ids
     queued_tokens: int = 0
@@ -39,9 +33,16 @@ class Command:
     time: float = field(default_factory=time.time)  # when it arrived
 
     @property
+    def id(self) -> CommandId:
+        return self.frame.id
+
+    @property
     def is_read_append(self) -> bool:
         """Whether it appends text that the model reads."""
         return isinstance(self.frame, frames.AppendFrame) and not self.frame.recall_only
+
+    def fail(self, error: Exception) -> None:
+        self.frame = frames.BadFrame(id=self.id, error=detached(safe_error(error)))
 
 
 def open_transcript(
@@ -87,9 +88,8 @@ def prepare(
             if frame.text is None:
                 command.token_ids = inputs.token_array(frame.token_ids or (), "token_ids")
             elif transcript is None or frame.recall_only:
-                command.token_ids = _tokenize(
-                    inputs, frame.text, is_first and not frame.recall_only
-                )
+                is_start = is_first and not frame.recall_only
+                command.token_ids = _tokenize(inputs, frame.text, is_start)
             else:
                 ids = transcript.encode(frame.text, frame.role or "user")
                 command.token_ids, command.is_text = inputs.token_array(ids, "text"), True
@@ -117,8 +117,7 @@ def prepare(
                 tools=opening.tools,
                 tool_choice=frame.tool_choice,
                 response_format=frame.response_format,
-                structured_outputs=form
-                and StructuredOutputsParams(**form.model_dump(by_alias=True)),
+                structured_outputs=form.params() if form else None,
             )
             params = plan.apply(inputs.sampling_params(_sampling_fields(frame, inputs)))
             params = engine.prepare(command.core_id, params)
@@ -159,10 +158,10 @@ def _tokenize(inputs: InputProcessor, text: str, is_first: bool) -> "array[int]"
 
 
 def _sampling_fields(frame: frames.GenerateFrame, inputs: InputProcessor) -> dict[str, Any]:
-    fields = frame.model_dump(exclude=_NOT_SAMPLING, exclude_none=True)
+    fields = frame.sampling_values()
     # A stream's reply has no end but the operator's, whatever length the model's files suggest.
     if (limit := inputs.overrides.get("max_tokens")) is not None:
-        limit = max(limit, frame.min_tokens or 0)
+        limit = max(limit, frame.min_tokens)
     fields.setdefault("max_tokens", limit)
     if isinstance(frame.logprobs, bool):
         fields["logprobs"] = 0 if frame.logprobs else None

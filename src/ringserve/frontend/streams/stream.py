@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from ringserve.core import messages
-from ringserve.errors import RequestError, RingserveError, safe_error
+from ringserve.errors import RequestError, RingserveError
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.outputs import LOWEST_LOGPROB
 from ringserve.frontend.recall.index import recall_bytes
@@ -25,12 +25,12 @@ from ringserve.frontend.streams.recall import Recall
 from ringserve.frontend.streams.reply_frames import done_frame
 from ringserve.frontend.streams.rewind import RewindLog
 from ringserve.protocol import frames
-from ringserve.protocol.parsing import detached, error_reply
+from ringserve.protocol.parsing import error_reply
 from ringserve.protocol.wire import CommandId, Frame
-from ringserve.text.turns import Appended, Turns
+from ringserve.text.turns import Turns
 
 
-class Stream:
+class StreamProcessor:
     """Each submitted command gets exactly one final reply, through the listener.
 
     Any thread may call. Opening waits for the core, and so does submitting a grammar.
@@ -92,9 +92,9 @@ class Stream:
         opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, owner)
         engine.core.call(opening, {self._id: self._receive}).result()
 
-    def submit(self, frame: frames.ClientFrame | RequestError, id: CommandId) -> None:
+    def submit(self, frame: frames.ClientFrame) -> None:
         """Queue a command. An unreadable frame is queued too, so that its error is in order."""
-        command = Command(id, self._engine.core.new_ids().start, frame)
+        command = Command(self._engine.core.new_ids().start, frame)
         try:
             state = self._transcript, self._last_role, self._is_first()
             prepare(command, self._engine, self._opening, *state)
@@ -103,7 +103,7 @@ class Stream:
             elif type(frame) is frames.GenerateFrame:
                 self._last_role = "user"
         except Exception as error:
-            command.frame = detached(safe_error(error))
+            command.fail(error)
         with self._lock:
             self.queued_tokens += command.queued_tokens
             self._queue.append(command)
@@ -170,7 +170,7 @@ class Stream:
             try:
                 message = self._translate(command)
             except Exception as error:
-                command.frame = detached(safe_error(error))
+                command.fail(error)
                 message = messages.StreamCommand(command.core_id, self._id)
             self._sent[command.core_id] = command
             self._engine.core.send(message, {command.core_id: self._receive})
@@ -211,21 +211,19 @@ class Stream:
 
         if self._turns is None:
             add_pin(len(command.token_ids))
-            step = Appended(0, array("i"), command.token_ids)
+            num_dropped, lead_in, content = 0, array("i"), command.token_ids
         else:
             turn = frame.role or "user", frame.tool_call_id, command.token_ids
-            step = self._turns.append(
+            num_dropped, lead_in, content = self._turns.append(
                 *turn, is_text=command.is_text, result=frame.text, check=add_pin
             )
-        if step.num_dropped:
-            rewind = messages.Rewind(core.new_ids().start, self._id, step.num_dropped)
+        if num_dropped:
+            rewind = messages.Rewind(core.new_ids().start, self._id, num_dropped)
             core.send(rewind, {rewind.id: lambda *_: None})  # a failure fails the append too
         self._rewind_log = None
         self._is_empty &= not command.token_ids
-        content = step.lead_in.tobytes(), step.token_ids.tobytes()
-        return messages.Append(
-            command.core_id, self._id, *content, frame.logprobs, is_pin, replaced
-        )
+        tokens = lead_in.tobytes(), content.tobytes()
+        return messages.Append(command.core_id, self._id, *tokens, frame.logprobs, is_pin, replaced)
 
     def _generate(self, command: Command, is_ask: bool) -> messages.Generate:
         assert command.reply is not None
@@ -312,8 +310,8 @@ class Stream:
                 self._listener = lambda reply: None  # it would hold both ends in a cycle
             case messages.Failed():
                 self._refuse(command, output.error())
-            case _ if isinstance(frame, RingserveError):
-                self._refuse(command, frame)
+            case _ if isinstance(frame, frames.BadFrame):
+                self._refuse(command, frame.error)
             case messages.Done():
                 self.position, self.evicted = output.position, output.evicted_tokens
                 self.queued_tokens -= command.queued_tokens

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,12 +9,21 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from ringserve.errors import RequestError
+from ringserve.protocol.json_checks import json_fault
+from ringserve.protocol.limits import MAX_JSON_DEPTH
 from ringserve.server.http import limits
 from ringserve.server.http.budget import Share
 from ringserve.server.http.errors import HttpError, invalid_field
 from ringserve.server.openai.schemas import FIELD_NAMES
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+_FAULTS = {
+    "depth": f"The body nests more than {MAX_JSON_DEPTH} deep. Flatten it.",
+    "surrogate": "A string holds half of a surrogate pair. Send whole Unicode characters.",
+    "number": "The body holds NaN or an infinite number. Send finite numbers.",
+}
+_SEND_LESS = "Send less, or append it in parts to a stream on /v1/streams."
 
 
 async def read_body(request: Request, share: Share) -> bytearray:
@@ -57,10 +65,11 @@ def parse_json(body: bytes | bytearray) -> Any:
             f"The body is not valid JSON at line {error.lineno}, column {error.colno}."
         ) from None
     except RecursionError:
-        raise _too_deep() from None
+        raise RequestError(_FAULTS["depth"]) from None
     except ValueError:
         raise RequestError("The body is not UTF-8, or holds a number too long to read.") from None
-    _check_values([value], depth=0)
+    if fault := json_fault([value], depth=0):
+        raise RequestError(_FAULTS[fault])
     return value
 
 
@@ -77,12 +86,8 @@ def check_fields(value: Any, schema: type[Schema]) -> Schema:
 
 def _check_size(size: int) -> None:
     if size > limits.MAX_BODY_BYTES:
-        raise HttpError(
-            413,
-            f"The body is larger than {limits.MAX_BODY_BYTES} bytes. "
-            "Send less, or append it in parts to a stream on /v1/streams.",
-            code="body_too_large",
-        )
+        message = f"The body is larger than {limits.MAX_BODY_BYTES} bytes. {_SEND_LESS}"
+        raise HttpError(413, message, code="body_too_large")
 
 
 def _check_counts(body: bytes | bytearray) -> None:
@@ -93,33 +98,4 @@ def _check_counts(body: bytes | bytearray) -> None:
         ("commas", body.count(b","), limits.MAX_JSON_COMMAS),
     ):
         if count > most:
-            raise RequestError(
-                f"The body has more than {most} {name}. "
-                "Send less, or append it in parts to a stream on /v1/streams."
-            )
-
-
-def _check_values(values: list[Any], depth: int) -> None:
-    """Refuse what Python reads as JSON but nothing after it can handle."""
-    if depth > limits.MAX_JSON_DEPTH:
-        raise _too_deep()
-    for value in values:
-        if isinstance(value, int):
-            continue
-        if isinstance(value, str):
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise RequestError(
-                    "A string holds half of a surrogate pair. Send whole Unicode characters."
-                ) from None
-        elif isinstance(value, list):
-            _check_values(value, depth + 1)
-        elif isinstance(value, dict):
-            _check_values([*value, *value.values()], depth + 1)
-        elif isinstance(value, float) and not math.isfinite(value):
-            raise RequestError("The body holds NaN or an infinite number. Send finite numbers.")
-
-
-def _too_deep() -> RequestError:
-    return RequestError(f"The body nests more than {limits.MAX_JSON_DEPTH} deep. Flatten it.")
+            raise RequestError(f"The body has more than {most} {name}. {_SEND_LESS}")

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ringserve.errors import OverloadedError, RequestError, RingserveError
+from ringserve.protocol.json_checks import expectations
 
 REFUSAL = "refusal"  # the key in a request's state for why there was no room for it
 
@@ -84,13 +85,8 @@ def invalid_field(problems: Sequence[Mapping[str, Any]], names: frozenset[str]) 
     ]
     path = max(paths, key=len)
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
-    # A field that may take several forms has one problem for each.
-    messages = dict.fromkeys(
-        "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-        for problem, other in zip(problems, paths, strict=True)
-        if other == path
-    )
-    return RequestError(f"{param or 'The body'}: {', or '.join(messages)}.", param=param or None)
+    expected = expectations(each for each, at in zip(problems, paths, strict=True) if at == path)
+    return RequestError(f"{param or 'The body'}: {expected}.", param=param or None)
 
 
 def add_error_handlers(app: FastAPI) -> None:

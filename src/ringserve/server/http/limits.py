@@ -13,7 +13,6 @@ MAX_HELD_BYTES = 1 << 30
 # Larger requests take turns on a thread of their own, so that they cannot delay small ones.
 LARGE_BODY_BYTES = 256 << 10
 
-MAX_JSON_DEPTH = 64
 # Counted anywhere in a body, before it is parsed. Each may become an object of up to a hundred
 # bytes, and the parser holds the GIL until it has made them all.
 MAX_JSON_BRACKETS = 500_000  # `[` and `{`

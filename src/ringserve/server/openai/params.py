@@ -1,7 +1,6 @@
 """From the fields that the generating routes share to the engine's Request."""
 
 from array import array
-from dataclasses import fields
 from typing import Any
 
 from ringserve.errors import RequestError
@@ -12,10 +11,6 @@ from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.service import Service
 from ringserve.text.pieces import LengthCheck
 
-# The others have the same name and meaning in a body as in SamplingParams.
-_TRANSLATED = {"logit_bias", "logprobs", "max_tokens", "structured_outputs"}
-_COPIED = [field.name for field in fields(SamplingParams) if field.name not in _TRANSLATED]
-
 
 def sampling_params(
     service: Service, body: GenerationBody, prompt_length: int, **chosen: Any
@@ -23,8 +18,7 @@ def sampling_params(
     """`chosen` wins over the body."""
     engine = service.engine
     default_length = engine.inputs.defaults.get("max_tokens")
-    values = {name: value for name in _COPIED if (value := getattr(body, name)) is not None}
-    values |= chosen
+    values = body.sampling_values() | chosen
     if values["max_tokens"] is None and default_length is not None:
         # A default must not be the reason that a request is too long.
         left = max(1, engine.max_model_len - prompt_length)
@@ -65,7 +59,7 @@ def structured_outputs(body: GenerationBody) -> StructuredOutputsParams | None:
             "Set only one of structured_outputs, grammar, json_schema and the guided_ fields.",
             param="structured_outputs",
         )
-    return StructuredOutputsParams(**body.structured_outputs.model_dump(by_alias=True))
+    return body.structured_outputs.params()
 
 
 def length_check(service: Service, body: GenerationBody) -> LengthCheck | None:

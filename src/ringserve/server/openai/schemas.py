@@ -5,16 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ringserve.errors import RequestError
-from ringserve.request import MAX_COUNT, MAX_LISTED_TOKENS, MAX_STOP_STRINGS, MOST_LOGPROBS
+from ringserve.protocol.sampling import (
+    Objects,
+    SamplingFields,
+    Strings,
+    StructuredOutputFields,
+    TokenIds,
+)
+from ringserve.request import MAX_COUNT, MOST_LOGPROBS
 from ringserve.server.http import limits
 from ringserve.text.messages import MAX_MESSAGES
 from ringserve.text.tools import MAX_TOOLS
 
-TokenId = Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]
-# fail_fast: a million wrong entries must not become a million error records.
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-Strings = Annotated[list[str], Field(fail_fast=True)]
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Label = Annotated[str, Field(max_length=limits.MAX_LABEL_LENGTH)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -85,19 +87,13 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(StructuredOutputFields, Fields):
     unsupported = {
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
         "disable_additional_properties": (False,),
     }
-
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Strings | None = None
-    grammar: str | None = None
 
 
 class Body(Fields):
@@ -106,32 +102,15 @@ class Body(Fields):
     model: Label | None = None
 
 
-class GenerationBody(Body):
+class GenerationBody(SamplingFields, Body):
     """What the generating routes share."""
 
     n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS)] | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    stop: str | Annotated[Strings, Field(max_length=MAX_STOP_STRINGS)] | None = None
-    stop_token_ids: TokenIds | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
     window: int | None = None
     attention_sinks: int | None = None
     truncation: Literal["auto", "disabled"] = "disabled"  # "auto" acts as --roll-context
 
-    response_format: dict[str, Any] | None = None
     structured_outputs: StructuredOutputs | None = None
     # vLLM's older spellings of structured_outputs.
     guided_json: dict[str, Any] | str | None = None
