@@ -10,6 +10,7 @@
 
 #include "executor.h"
 #include "floors.h"
+#include "int4.h"
 #include "stack.h"
 
 namespace nb = nanobind;
@@ -137,6 +138,18 @@ void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple 
   });
 }
 
+void round_to_int4(std::string_view kernel_set, int threads, std::string_view format,
+                   nb::tuple arrays) {
+  Borrowed borrowed;
+  std::span<const std::byte> source;
+  std::span<const float> importance;
+  std::span<uint8_t> codes, zero_points;
+  std::span<float> scales;
+  borrowed.unpack(arrays, source, importance, codes, scales, zero_points);
+  const nb::gil_scoped_release release;
+  quantize_int4(kernel_set, threads, format, source, importance, codes, scales, zero_points);
+}
+
 nb::bytes to_bytes(const std::vector<std::byte>& bytes) {
   return nb::bytes(bytes.data(), bytes.size());
 }
@@ -153,17 +166,20 @@ void bind_executor(nb::module_& module) {
            })
       .def("add_matrix",
            [](Self& self, std::string_view format, int outputs, int inputs, bool gated, int bias,
-              int up_bias, int scale_group) {
+              int up_bias, int scale_group, nb::handle input_order) {
+             Borrowed borrowed;
+             const auto order = borrowed.view<const int32_t>(input_order);
              return self.access()->add_matrix(format, outputs, inputs, gated, bias, up_bias,
-                                              scale_group);
+                                              scale_group, order);
            })
       .def("fill_matrix",
            [](Self& self, int index, int first_output, bool up, std::string_view format,
-              nb::handle source, nb::handle scales) {
+              nb::handle source, nb::handle scales, nb::handle zero_points) {
              Borrowed borrowed;
              const auto bytes = borrowed.view<const std::byte>(source);
              const auto floats = borrowed.view<const float>(scales);
-             self.access()->fill_matrix(index, first_output, up, format, bytes, floats);
+             const auto zeros = borrowed.view<const uint8_t>(zero_points);
+             self.access()->fill_matrix(index, first_output, up, format, bytes, floats, zeros);
            })
       .def("weight_bytes", [](Self& self) { return self.access()->weight_bytes(); })
       .def("allocate_cache",
@@ -211,6 +227,7 @@ NB_MODULE(_native, module) {
   module.def("supported_kernel_sets", supported_kernel_sets);
   module.def("read_bandwidth", read_bandwidth, nb::call_guard<nb::gil_scoped_release>());
   module.def("peak_operations", peak_operations, nb::call_guard<nb::gil_scoped_release>());
+  module.def("quantize_int4", round_to_int4);
   module.def("wipe_stack", [] { wipe_stack(512 << 10); });
   bind_executor(module);
   nb::class_<Pending>(module, "Pending")

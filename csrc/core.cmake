@@ -19,6 +19,7 @@ add_library(ringserve_core STATIC
   ${csrc}/executor.cpp
   ${csrc}/experts.cpp
   ${csrc}/floors.cpp
+  ${csrc}/int4.cpp
   ${csrc}/memory.cpp
   ${csrc}/placement.cpp
   ${csrc}/stack.cpp

@@ -33,27 +33,32 @@ const FormatKernels& Executor::named_format(std::string_view name) const {
 }
 
 int Executor::add_matrix(std::string_view format, int outputs, int inputs, bool gated, int bias,
-                         int up_bias, int scale_group) {
+                         int up_bias, int scale_group, std::span<const int32_t> input_order) {
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
   require((up_bias >= 0) == (gated && bias >= 0), "a gated matrix has both biases or neither");
-  Matrix matrix{&named_format(format),
-                {},
-                0,
-                vector(bias),
-                vector(up_bias),
-                outputs,
-                inputs,
-                gated,
-                nullptr,
-                0};
+  Matrix matrix{};
+  matrix.format = &named_format(format);
+  matrix.bias = vector(bias);
+  matrix.up_bias = vector(up_bias);
+  matrix.outputs = outputs;
+  matrix.inputs = inputs;
+  matrix.gated = gated;
+  if (format == "fp8" || format == "int4" || format == "fp4") {
+    require(scale_group >= inputs || (scale_group > 0 && scale_group % kScaleAlignment == 0),
+            "a block of quantised weights must be a multiple of 16 inputs wide");
+    matrix.scale_group = scale_group < inputs ? scale_group : round_up(inputs, kGroupSize);
+  }
   if (format == "fp8") {
     require(!format_.scaled, "FP8 weights cannot be mixed with int8");
-    require(scale_group >= inputs || (scale_group > 0 && scale_group % kScaleAlignment == 0),
-            "a block of FP8 weights must be a multiple of 16 inputs wide");
-    matrix.scale_group = round_up(std::min(scale_group, inputs), kScaleAlignment);
     const size_t rows = size_t(round_up(outputs, kGroupSize)) * (gated ? 2 : 1);
     matrix.scales = static_cast<float*>(
         weights_.allocate(rows * divide_up(inputs, scale_group) * sizeof(float)));
+  }
+  if (!input_order.empty()) {
+    require(input_order.size() == size_t(inputs), "an order of inputs has the wrong length");
+    auto* order = static_cast<int32_t*>(weights_.allocate(input_order.size_bytes()));
+    std::ranges::copy(input_order, order);
+    matrix.input_order = order;
   }
   matrix.format->measure(matrix);
   matrix.streams.data = static_cast<std::byte*>(weights_.allocate(matrix.bytes));
@@ -62,29 +67,37 @@ int Executor::add_matrix(std::string_view format, int outputs, int inputs, bool 
 }
 
 void Executor::fill_matrix(int index, int first_output, bool up, std::string_view source_format,
-                           std::span<const std::byte> source, std::span<const float> scales) {
+                           std::span<const std::byte> source, std::span<const float> scales,
+                           std::span<const uint8_t> zero_points) {
   const Matrix& matrix = matrices_.at(index);
-  const FormatKernels& given = find_format(kernels_, source_format);
-  require(matrix.scales ? source_format == "fp8" : given.widen != nullptr,
+  const FormatKernels& given = named_format(source_format);
+  const bool codes = matrix.scale_group > 0;
+  require(codes ? &given == matrix.format : given.widen != nullptr,
           "the rows' number format does not suit the matrix");
   const size_t row_bytes = size_t(matrix.inputs) * given.element_bytes;
-  const size_t row_scales = matrix.scales ? divide_up(matrix.inputs, matrix.scale_group) : 0;
+  const size_t row_scales = codes ? divide_up(matrix.inputs, matrix.scale_group) : 0;
+  const size_t row_zeros = source_format == "int4" ? row_scales : 0;
   const size_t rows = source.size() / row_bytes;
   require(source.size() % row_bytes == 0 && first_output >= 0 &&
-              first_output + rows <= size_t(matrix.outputs) && scales.size() == rows * row_scales,
+              first_output + rows <= size_t(matrix.outputs) && scales.size() == rows * row_scales &&
+              zero_points.size() == rows * row_zeros,
           "the rows do not fit the matrix");
   const size_t stride = row_stride(matrix.inputs);
   std::vector<float> padded(pool_.size() * stride);
-  pool_.for_each(divide_up(int(rows), kGroupSize), [&](int task, int thread) {
+  // Tasks follow the matrix's tiles, since two 4-bit rows of a tile share their bytes.
+  const int skipped = first_output % kGroupSize;
+  pool_.for_each(divide_up(skipped + int(rows), kGroupSize), [&](int task, int thread) {
     float* values = padded.data() + thread * stride;
-    for (int row = task * kGroupSize; row < std::min(int(rows), (task + 1) * kGroupSize); ++row) {
-      if (matrix.scales) {
+    const int end = std::min(int(rows), (task + 1) * kGroupSize - skipped);
+    for (int row = std::max(0, task * kGroupSize - skipped); row < end; ++row) {
+      if (codes) {
         std::memcpy(values, source.data() + row * row_bytes, row_bytes);
       } else {
         given.widen(source.data() + row * row_bytes, matrix.inputs, values);
       }
       matrix.format->store_weights(
-          matrix, {first_output + row, up, values, scales.data() + row * row_scales});
+          matrix, {first_output + row, up, values, scales.data() + row * row_scales,
+                   zero_points.data() + row * row_zeros});
     }
   });
 }
@@ -92,6 +105,7 @@ void Executor::fill_matrix(int index, int first_output, bool up, std::string_vie
 void Executor::allocate_cache(std::string_view format, int num_blocks, int block_size,
                               std::span<const KvCacheSpec> groups) {
   plan_.clear();  // it was checked against the old cache
+  require(named_format(format).attend, "a cache needs 8 bits or more");
   cache_.emplace(named_format(format), num_blocks, block_size, groups);
   limits_.num_blocks = num_blocks;
   limits_.block_size = block_size;
@@ -113,6 +127,10 @@ void Executor::set_plan(std::span<const Operation> plan) {
   plan_.clear();
   limits_.embedding_rows = limits_.vocab_size = limits_.num_groups = 0;
   thread_scratch_bytes_ = kAttentionScratchBytes;
+  for (const Matrix& matrix : matrices_) {
+    thread_scratch_bytes_ =
+        std::max(thread_scratch_bytes_, round_up(matrix.scratch_bytes, kCacheLine));
+  }
   for (const Operation& op : plan) {
     const int rows = op.selected ? limits_.max_logits_requests : limits_.max_tokens;
     reserve(op.output, rows * row_stride(op.output_width) * sizeof(float));
@@ -125,7 +143,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
     if (op.kind == Kind::kExperts) {
       expert_runner_.reserve(expert_matrices(op), int(op.router.top_k), rows);
     } else if (op.kind == Kind::kEmbed) {
-      require(!matrices_.at(op.weight).scales, "an embedding cannot be FP8");
+      require(!matrices_.at(op.weight).scale_group, "an embedding cannot be FP8 or 4 bits");
       const int table_rows = matrices_.at(op.weight).outputs;
       limits_.embedding_rows =
           limits_.embedding_rows ? std::min(limits_.embedding_rows, table_rows) : table_rows;
@@ -247,12 +265,12 @@ template <class Compute>
 void Executor::produce_rows(const Operation& op, int rows, const Compute& compute) {
   const Rows output = floats(op.output, rows, op.output_width);
   void* packed_output = packed(op.packed, rows, op.packed_for);
-  const FormatKernels* format = packed_output ? matrices_[op.packed_for].format : nullptr;
-  for_each_row(rows, format ? format->tile_rows : kRowsPerTask, [&](int row, int thread) {
+  const Matrix* reader = packed_output ? &matrices_[op.packed_for] : nullptr;
+  for_each_row(rows, reader ? reader->format->tile_rows : kRowsPerTask, [&](int row, int thread) {
     float* target =
         output.data ? output.row(row) : reinterpret_cast<float*>(thread_scratch(thread));
     compute(row, target);
-    if (format) format->pack_row(target, int(op.output_width), packed_output, row);
+    if (reader) reader->format->pack_row(*reader, target, packed_output, row);
   });
 }
 
@@ -315,10 +333,10 @@ void Executor::linear(const Operation& op, int rows) {
   };
   const int height = band_rows(matmul.matrix, rows);
   const int groups = divide_up(matmul.matrix.outputs, kGroupSize);
-  pool_.for_each(divide_up(rows, height) * groups, [&](int task, int) {
+  pool_.for_each(divide_up(rows, height) * groups, [&](int task, int thread) {
     const int first_row = task / groups * height;
     matmul.matrix.format->multiply(matmul, first_row, std::min(rows, first_row + height),
-                                   task % groups);
+                                   task % groups, thread_scratch(thread));
   });
 }
 
@@ -348,13 +366,18 @@ std::span<const Matrix> Executor::expert_matrices(const Operation& op) const {
 }
 
 void Executor::experts(const Operation& op, int rows) {
+  const std::span<const Matrix> matrices = expert_matrices(op);
+  const bool ordered = std::ranges::any_of(matrices, &Matrix::input_order);
   const MoeLayer layer{
-      .matrices = expert_matrices(op),
+      .matrices = matrices,
       .gating = op.gating,
       .top_k = int(op.router.top_k),
       .num_tokens = rows,
-      .input = packed(op.input, rows, op.weight),
+      .packed_input = ordered ? nullptr : packed(op.input, rows, op.weight),
+      .input = ordered ? floats(op.input, rows, op.input_width) : Rows{},
       .choices = floats(op.operand, rows, 2 * op.router.top_k),
+      .thread_scratch = {reinterpret_cast<float*>(thread_scratch(0)),
+                         thread_scratch_bytes_ / sizeof(float)},
   };
   expert_runner_.run(layer, pool_, next_weights_[&op - plan_.data()]);
   produce_rows(op, rows, [&](int row, float* target) {

@@ -28,13 +28,15 @@ class Executor {
            int max_logits_requests);
 
   // Both return the weight's index. A matrix starts as zeros; a bias is a vector's index or -1.
-  // In the format "fp8", `scale_group` codes in a row share a scale.
+  // In "fp8", "int4" and "fp4", `scale_group` codes in a row share a scale. `input_order` is empty,
+  // or as in Matrix.
   int add_vector(std::span<const float> values);
   int add_matrix(std::string_view format, int outputs, int inputs, bool gated, int bias,
-                 int up_bias, int scale_group);
+                 int up_bias, int scale_group, std::span<const int32_t> input_order);
   // Converts whole rows of a checkpoint's matrix. `up` fills the second half of a gated one.
   void fill_matrix(int index, int first_output, bool up, std::string_view source_format,
-                   std::span<const std::byte> source, std::span<const float> scales);
+                   std::span<const std::byte> source, std::span<const float> scales,
+                   std::span<const uint8_t> zero_points);
   size_t weight_bytes() const { return weights_.allocated_bytes(); }
 
   void allocate_cache(std::string_view format, int num_blocks, int block_size,

@@ -12,11 +12,21 @@ int most_slots(std::span<const Matrix> matrices, int num_choices) {
   return num_choices + experts * (matrices[0].format->tile_rows - 1);
 }
 
+// The gate and up projection, or the down projection, with the most inputs. The experts of a layer
+// differ in that where an order of inputs is padded.
+const Matrix& widest(std::span<const Matrix> matrices, bool down) {
+  const Matrix* found = &matrices[down];
+  for (size_t i = down; i < matrices.size(); i += 2) {
+    if (matrices[i].inputs > found->inputs) found = &matrices[i];
+  }
+  return *found;
+}
+
 }  // namespace
 
 void ExpertRunner::reserve(std::span<const Matrix> matrices, int top_k, int max_tokens) {
   const int slots = most_slots(matrices, top_k * max_tokens);
-  const Matrix &gate_up = matrices[0], &down = matrices[1];
+  const Matrix &gate_up = widest(matrices, false), &down = widest(matrices, true);
   inputs_.reserve(gate_up.format->packed_bytes(slots, gate_up.inputs));
   hidden_.reserve(down.format->packed_bytes(slots, down.inputs));
   outputs_.reserve(slots * row_stride(down.outputs) * sizeof(float));
@@ -24,7 +34,9 @@ void ExpertRunner::reserve(std::span<const Matrix> matrices, int top_k, int max_
 
 void ExpertRunner::use_memory(std::span<const Matrix> matrices, int num_choices) {
   const int experts = int(matrices.size()) / 2, slots = most_slots(matrices, num_choices);
-  const Matrix &gate_up = matrices[0], &down = matrices[1];
+  const Matrix &gate_up = widest(matrices, false), &down = widest(matrices, true);
+  widest_[0] = &gate_up;
+  widest_[1] = &down;
   inputs_.use(gate_up.format->packed_bytes(slots, gate_up.inputs));
   hidden_.use(down.format->packed_bytes(slots, down.inputs));
   output_rows_ = {outputs_.use<float>(slots * row_stride(down.outputs)), row_stride(down.outputs)};
@@ -63,18 +75,26 @@ void ExpertRunner::sort(const MoeLayer& layer) {
   });
 }
 
+void* ExpertRunner::packed_rows(const Band& band, bool down) const {
+  const Matrix& reader = *widest_[down];
+  return (down ? hidden_ : inputs_).memory().data() +
+         reader.format->packed_bytes(band.first_slot, reader.inputs);
+}
+
 void ExpertRunner::multiply(const MoeLayer& layer, ThreadPool& pool, bool down) {
-  const int groups = divide_up(layer.matrices[down].outputs, kGroupSize);
-  pool.for_each(num_bands_ * groups, [&](int task, int) {
+  const int groups = divide_up(down ? widest_[1]->outputs : widest_[1]->inputs, kGroupSize);
+  pool.for_each(num_bands_ * groups, [&](int task, int thread) {
     const Band& band = bands_[task / groups];
     const Matmul matmul{
         .matrix = layer.matrices[2 * band.expert + down],
         .gating = layer.gating,
-        .input = (down ? hidden_ : inputs_).memory().data(),
-        .output = down ? output_rows_ : Rows{},
-        .packed = down ? nullptr : hidden_.memory().data(),
+        .input = packed_rows(band, down),
+        .output = down ? Rows{output_rows_.row(band.first_slot), output_rows_.stride} : Rows{},
+        .packed = down ? nullptr : packed_rows(band, true),
     };
-    matmul.matrix.format->multiply(matmul, band.first_slot, band.end_slot, task % groups);
+    if (task % groups * kGroupSize >= matmul.matrix.outputs) return;
+    matmul.matrix.format->multiply(matmul, 0, band.end_slot - band.first_slot, task % groups,
+                                   layer.thread_scratch.row(thread));
   });
 }
 
@@ -82,11 +102,17 @@ void ExpertRunner::run(const MoeLayer& layer, ThreadPool& pool, Streams next_wei
   use_memory(layer.matrices, layer.num_tokens * layer.top_k);
   sort(layer);
   pool.expect({});
-  const Matrix& gate_up = layer.matrices[0];
   pool.for_each(num_bands_, [&](int task, int) {
-    for (int slot = bands_[task].first_slot; slot < bands_[task].end_slot; ++slot) {
-      gate_up.format->copy_packed_row(layer.input, tokens_[slot], gate_up.inputs,
-                                      inputs_.memory().data(), slot);
+    const Band& band = bands_[task];
+    const Matrix& gate_up = layer.matrices[2 * band.expert];
+    void* packed = packed_rows(band, false);
+    for (int row = 0; row < band.end_slot - band.first_slot; ++row) {
+      const int token = tokens_[band.first_slot + row];
+      if (layer.packed_input) {
+        gate_up.format->copy_packed_row(layer.packed_input, token, gate_up.inputs, packed, row);
+      } else {
+        gate_up.format->pack_row(gate_up, layer.input.row(token), packed, row);
+      }
     }
   });
   multiply(layer, pool, false);

@@ -10,8 +10,11 @@ struct MoeLayer {
   std::span<const Matrix> matrices;  // each expert's gate and up projection, then its down one
   Gating gating;
   int top_k, num_tokens;
-  void* input;   // packed rows
-  Rows choices;  // top_k of Choice for each token
+  // The tokens' rows: packed or, if experts take their inputs in orders of their own, as floats.
+  void* packed_input;
+  Rows input;
+  Rows choices;         // top_k of Choice for each token
+  Rows thread_scratch;  // a row for each thread
 };
 
 // Each of a token's choices gets a slot, which is a row of the grouped matmuls. An expert's slots
@@ -35,6 +38,8 @@ class ExpertRunner {
     int expert, first_slot, end_slot;
   };
 
+  // A band's packed rows, as the gate and up projection or the down projection reads them.
+  void* packed_rows(const Band& band, bool down) const;
   void use_memory(std::span<const Matrix> matrices, int num_choices);
   void sort(const MoeLayer& layer);
   void multiply(const MoeLayer& layer, ThreadPool& pool, bool down);
@@ -46,6 +51,7 @@ class ExpertRunner {
   int* tokens_ = nullptr;      // for each slot
   Band* bands_ = nullptr;
   int num_bands_ = 0;
+  const Matrix* widest_[2] = {};  // see `widest` in experts.cpp
   Rows output_rows_{};
 };
 

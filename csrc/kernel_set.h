@@ -17,20 +17,32 @@ struct Matrix {
   const FormatKernels* format;
   Streams streams;  // in the layout of kernels/weights.h
   size_t bytes;
+  size_t scratch_bytes;         // that a thread needs to multiply by it
   const float *bias, *up_bias;  // or null; the second only if gated
   int outputs, inputs;
   bool gated;  // each output has a gate's row and an up projection's
-  // Only in FP8: one for each row and each `scale_group` inputs.
-  float* scales;
-  int scale_group;
+  // Null, or for each of `inputs` the activation that it multiplies. There, -1 stands for zero.
+  const int32_t* input_order;
+  int scale_group;  // the inputs that share a scale, if the matrix was given as codes; otherwise 0
+  float* scales;    // only in FP8
 };
 
 // One row of a checkpoint's matrix, while it is being loaded.
 struct WeightRow {
   int output;
   bool up;
-  const void* values;   // FP8 codes for an FP8 matrix, floats for any other; padded with zeros
-  const float* scales;  // only with codes
+  const void* values;          // codes of a byte each, or floats; padded with zeros
+  const float* scales;         // only with codes
+  const uint8_t* zero_points;  // only in int4
+};
+
+// One row of floats, and where it goes as int4. See int4.h.
+struct Int4Row {
+  const float *values, *importance;
+  int width;
+  uint8_t* codes;
+  float* scales;
+  uint8_t* zero_points;
 };
 
 enum class Activation : int64_t { kSilu, kGeluTanh, kClampedSwiglu };
@@ -84,7 +96,7 @@ struct Sampling {
   int32_t* ranks;
 };
 
-// Arrays of floats are padded to kRowAlignment.
+// Arrays of floats are padded to kRowAlignment. A 4-bit format serves only matmuls.
 struct FormatKernels {
   const char* name;
   int element_bytes, pack;
@@ -94,16 +106,17 @@ struct FormatKernels {
   // it serves only an FP8 cache.
   const char* fp8;
 
-  // Reads a checkpoint's plain elements. Null in an 8-bit format.
+  // Reads a checkpoint's plain elements. Null in a format of 8 bits or fewer.
   void (*widen)(const void* source, int count, float* target);
   void (*measure)(Matrix& matrix);  // sets the sizes of its memory
   size_t (*packed_bytes)(int rows, int width);
   void (*store_weights)(const Matrix& matrix, const WeightRow& row);
   void (*embed)(const Matrix& matrix, int token, float scale, float* target);
-  void (*pack_row)(const float* source, int width, void* packed, int row);
+  void (*pack_row)(const Matrix& reader, const float* source, void* packed, int row);
   void (*copy_packed_row)(void* source, int source_row, int width, void* target, int target_row);
   // Computes kGroupSize outputs of some rows. `first_row` is a multiple of tile_rows.
-  void (*multiply)(const Matmul& matmul, int first_row, int end_row, int output_group);
+  void (*multiply)(const Matmul& matmul, int first_row, int end_row, int output_group,
+                   void* scratch);
   void (*rope_store)(const Attention& layer, int token);
   // `previous` is the task of this layer that last used the scratch, or -1.
   void (*attend)(const Attention& layer, int task, int previous, void* scratch);
@@ -124,6 +137,7 @@ struct KernelSet {
   void (*add_probe_mass)(const Attention& layer, const Probe& probe);
   // `scratch` holds two rows of logits.
   void (*sample)(const Sampling& sampling, int request, float* scratch);
+  void (*quantize_int4)(const Int4Row& row);
   uint32_t (*read_memory)(const std::byte* data, size_t bytes, int streams, int lookahead);
 };
 

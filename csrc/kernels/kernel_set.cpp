@@ -6,6 +6,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/floors.h"
+#include "kernels/four_bit.h"
+#include "kernels/int4_search.h"
 #include "kernels/matmul.h"
 #include "kernels/routing.h"
 #include "kernels/rows.h"
@@ -39,12 +41,26 @@ constexpr FormatKernels format_kernels() {
   return kernels;
 }
 
+template <class C>
+constexpr FormatKernels four_bit_kernels() {
+  FormatKernels kernels = format_kernels<Int8>();  // whose packed activations it reads
+  kernels.name = C::kName;
+  kernels.measure = measure_four_bit<C>;
+  kernels.store_weights = store_four_bit<C>;
+  kernels.multiply = multiply_four_bit<C>;
+  kernels.embed = nullptr;
+  kernels.rope_store = nullptr;
+  kernels.attend = nullptr;
+  return kernels;
+}
+
 template <class List>
 struct FormatTable;
 
 template <class... Formats>
 struct FormatTable<FormatList<Formats...>> {
-  static constexpr FormatKernels kEntries[] = {format_kernels<Formats>()...};
+  static constexpr FormatKernels kEntries[] = {format_kernels<Formats>()...,
+                                               four_bit_kernels<Int4>(), four_bit_kernels<Fp4>()};
 };
 
 }  // namespace
@@ -59,6 +75,7 @@ extern constinit const KernelSet kKernels{
     .merge_spans = merge_spans,
     .add_probe_mass = add_probe_mass,
     .sample = sample,
+    .quantize_int4 = quantize_int4,
     .read_memory = read_memory,
 };
 

@@ -51,7 +51,7 @@ RINGSERVE_INLINE void pack_groups(const float* source, int count, InputGroup<F>*
         by_lane[i] = quantize(source + nth(i) * kGroupSize, kGroupSize, splat(inverses[i]), 0,
                               target[nth(i) * stride].values);
       }
-      const Words first_sums =  // see add_scaled_group for kRounderBits
+      const Words first_sums =  // see add_scaled_sums for kRounderBits
           reduce_four(by_lane, [](Words a, Words b) { return a + b; }) * uint32_t(-F::kBias) +
           kRounderBits;
       RINGSERVE_UNROLL
@@ -63,14 +63,19 @@ RINGSERVE_INLINE void pack_groups(const float* source, int count, InputGroup<F>*
 }
 
 template <class F>
-void pack_row(const float* source, int width, void* packed, int row) {
+void pack_row(const Matrix& reader, const float* source, void* packed, int row) {
+  const int width = reader.inputs;
+  const int32_t* order = reader.input_order;
   InputGroup<F>* groups = packed_row<F>(packed, row, width);
-  const int whole = width / kGroupSize;
-  pack_groups<F>(source, whole, groups, F::kRows);
-  if (width % kGroupSize == 0) return;
-  float padded[kGroupSize] = {};
-  std::memcpy(padded, source + whole * kGroupSize, width % kGroupSize * sizeof(float));
-  pack_groups<F>(padded, 1, groups + whole * F::kRows, 0);
+  const int in_place = order ? 0 : width / kGroupSize;
+  pack_groups<F>(source, in_place, groups, F::kRows);
+  for (int first = in_place * kGroupSize; first < width; first += kGroupSize) {
+    float gathered[kGroupSize] = {};
+    for (int i = first; i < min(width, first + kGroupSize); ++i) {
+      if (const int input = order ? order[i] : i; input >= 0) gathered[i - first] = source[input];
+    }
+    pack_groups<F>(gathered, 1, groups + first / kGroupSize * F::kRows, 0);
+  }
 }
 
 template <class F>
@@ -132,6 +137,23 @@ RINGSERVE_INLINE void add_inputs(typename F::Sum (&sums)[Rows][2], const WeightG
   }
 }
 
+// A sum started at the bits of kRounder, so it reads as the float kRounder + sum and needs no
+// conversion. kRounder * scale is exact, because the scale has only 8 bits.
+template <class F, int Rows>
+RINGSERVE_INLINE void add_scaled_sums(Floats (&totals)[Rows][2], const Words (&sums)[Rows][2],
+                                      const Floats (&scales)[2], const InputGroup<F>* inputs) {
+  RINGSERVE_UNROLL
+  for (int v = 0; v < 2; ++v) {
+    const Floats excess = scales[v] * -kRounder;
+    RINGSERVE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats sum = Floats(sums[r][v]);
+      const Floats scaled = kFusedFma ? fma(sum, scales[v], excess) : (sum - kRounder) * scales[v];
+      totals[r][v] = fma(scaled, splat(inputs[r].scale), totals[r][v]);
+    }
+  }
+}
+
 template <class F, int Rows>
 RINGSERVE_INLINE void add_scaled_group(Floats (&totals)[Rows][2], const WeightGroup<F>& weights,
                                        const InputGroup<F>* inputs, Lookahead& ahead) {
@@ -145,18 +167,7 @@ RINGSERVE_INLINE void add_scaled_group(Floats (&totals)[Rows][2], const WeightGr
     prefetch(ahead.address);
     ahead.address += ahead.stride * size_t{WeightGroup<F>::kScaleBytes} / kCacheLine;
   }
-  // A sum started at the bits of kRounder, so it reads as the float kRounder + sum and needs no
-  // conversion. kRounder * scale is exact, because the scale has only 8 bits.
-  RINGSERVE_UNROLL
-  for (int v = 0; v < 2; ++v) {
-    const Floats scale = load(weights.scales() + v * kLanes);
-    const Floats excess = scale * -kRounder;
-    RINGSERVE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Floats scaled = fma(Floats(sums[r][v]), scale, excess);
-      totals[r][v] = fma(scaled, splat(inputs[r].scale), totals[r][v]);
-    }
-  }
+  add_scaled_sums(totals, sums, {load(weights.scales()), load(weights.scales() + kLanes)}, inputs);
 }
 
 template <class F, int Rows>
@@ -229,8 +240,11 @@ Lookahead look_ahead(const Matrix& matrix, int tile, int pass, int passes) {
           min(stride, kCacheLine - first)};
 }
 
-template <class F>
-void multiply(const Matmul& matmul, int first_row, int end_row, int output_group) {
+// Calls product<Rows>(tile, pass, inputs, results) for each tile of a task and each pass over it,
+// then adds the bias, applies the gate and stores the results.
+template <class F, class Product>
+RINGSERVE_INLINE void multiply_tiles(const Matmul& matmul, int first_row, int end_row,
+                                     int output_group, Product product) {
   const Matrix& matrix = matmul.matrix;
   const int tiles = tiles_per_group(matrix);
   const int first_output = output_group * kGroupSize;
@@ -242,10 +256,10 @@ void multiply(const Matmul& matmul, int first_row, int end_row, int output_group
     alignas(Floats) float outputs[F::kRows][kGroupSize];
     for (int t = 0; t < tiles; ++t) {
       const int tile = output_group * tiles + t;
-      const Lookahead ahead = look_ahead<F>(matrix, tile, pass, passes);
       Floats results[F::kRows][2];
-      with_constant<F::kRows>(
-          rows, [&]<int Rows>() { multiply_tile<F, Rows>(matrix, tile, inputs, ahead, results); });
+      with_constant<F::kRows>(rows, [&]<int Rows>() {
+        product.template operator()<Rows>(tile, pass, inputs, results);
+      });
       for (int r = 0; r < rows; ++r) {
         if (matrix.gated) {
           if (matrix.bias) {
@@ -273,6 +287,17 @@ void multiply(const Matmul& matmul, int first_row, int end_row, int output_group
       pack_groups<F>(reinterpret_cast<const float*>(outputs), rows, packed, 1);
     }
   }
+}
+
+template <class F>
+void multiply(const Matmul& matmul, int first_row, int end_row, int output_group, void*) {
+  const int passes = divide_up(end_row - first_row, F::kRows);
+  multiply_tiles<F>(
+      matmul, first_row, end_row, output_group,
+      [&]<int Rows>(int tile, int pass, const InputGroup<F>* inputs, Floats(*results)[2]) {
+        const Lookahead ahead = look_ahead<F>(matmul.matrix, tile, pass, passes);
+        multiply_tile<F, Rows>(matmul.matrix, tile, inputs, ahead, results);
+      });
 }
 
 }  // namespace ringserve::RINGSERVE_ISA

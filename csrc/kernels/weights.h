@@ -17,6 +17,26 @@ inline int tiles_per_group(const Matrix& matrix) {
   return kGroupSize / (matrix.gated ? kLanes : kTileLanes);
 }
 
+inline size_t count_tiles(const Matrix& matrix) {
+  return size_t(count_groups(matrix.outputs)) * tiles_per_group(matrix);
+}
+
+struct Place {
+  int tile, lane;
+};
+
+inline Place locate(const Matrix& matrix, const WeightRow& row) {
+  if (matrix.gated) return {row.output / kLanes, row.output % kLanes + row.up * kLanes};
+  return {row.output / kTileLanes, row.output % kTileLanes};
+}
+
+// Streams that lie whole pages apart would all compete for the same sets of the L1 cache.
+inline Streams lay_out_streams(size_t bytes) {
+  constexpr size_t kPage = 4096;
+  const bool collide = kWeightStreams > 1 && bytes >= 4 * kPage && bytes % (kPage / 2) == 0;
+  return {nullptr, bytes + collide * kPage / kWeightStreams, kWeightStreams};
+}
+
 // Points at kGroupSize inputs of one tile. A group is cut into one part for each of the matrix's
 // streams, and a stream is [tiles][groups] of parts. With one stream, int8 scales follow their
 // group. With several, all scales follow the last stream.
@@ -29,13 +49,8 @@ class WeightGroup {
   static constexpr int kPartBytes = kPartInputs * kInputBytes + !kScalesApart * kScaleBytes;
 
   static void measure(Matrix& matrix) {
-    const size_t tiles = size_t(count_groups(matrix.outputs)) * tiles_per_group(matrix);
-    const size_t groups = tiles * count_groups(matrix.inputs);
-    // Streams that lie whole pages apart would all compete for the same sets of the L1 cache.
-    constexpr size_t kPage = 4096;
-    const size_t bytes = groups * kPartBytes;
-    const bool collide = kWeightStreams > 1 && bytes >= 4 * kPage && bytes % (kPage / 2) == 0;
-    matrix.streams = {nullptr, bytes + collide * kPage / kWeightStreams, kWeightStreams};
+    const size_t groups = count_tiles(matrix) * count_groups(matrix.inputs);
+    matrix.streams = lay_out_streams(groups * kPartBytes);
     matrix.bytes = kWeightStreams * matrix.streams.bytes + kScalesApart * groups * kScaleBytes;
   }
 
@@ -95,8 +110,7 @@ inline float* tile_scales(const Matrix& matrix, int tile) {
 
 template <class F>
 void store_weights(const Matrix& matrix, const WeightRow& row) {
-  const int tile = row.output / (matrix.gated ? kLanes : kTileLanes);
-  const int lane = matrix.gated ? row.output % kLanes + row.up * kLanes : row.output % kTileLanes;
+  const auto [tile, lane] = locate(matrix, row);
   for (int i = 0; kIsFp8<F> && i * matrix.scale_group < matrix.inputs; ++i) {
     tile_scales(matrix, tile)[i * kTileLanes + lane] = row.scales[i] * F::kUnit;
   }

@@ -24,10 +24,15 @@ constexpr int kByteBias = 128;
 #define RINGSERVE_HAS_NARROW_SUMS
 constexpr int kMaxUnsignedByte = 254;  // bounds the sum of eight, so that times 127 it fits 16 bits
 
+constexpr bool kFusedFma = true;
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline Words load_halves(const void* source) {
   return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i_u*>(source))));
+}
+
+inline Words load_bytes(const uint8_t* source) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 }
 
 inline void store_low_halves(void* target, Words x) {
@@ -53,6 +58,11 @@ inline void store_float16(void* target, Floats x) {
 inline Floats load_fp8(const void* source) {
   const __m128i codes = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
   return _mm256_cvtph_ps(codes & _mm_set1_epi16(~0x4000));
+}
+
+inline Words look_up_bytes(const uint8_t* table, Words indices) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(table));
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), __m256i(indices)));
 }
 
 // Each lane holds two sums of 16 bits.

@@ -30,10 +30,15 @@ constexpr int kSpanCacheLevel = 2;
 constexpr int kByteBias = 128;
 constexpr int kMaxUnsignedByte = 255;
 
+constexpr bool kFusedFma = true;
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Words load_halves(const void* source) {
   return Words(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(source)));
+}
+
+inline Words load_bytes(const uint8_t* source) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_epi8(source)));
 }
 
 inline void store_low_halves(void* target, Words x) {
@@ -55,6 +60,11 @@ inline void store_float16(void* target, Floats x) {
 inline Floats load_fp8(const void* source) {
   const __m256i codes = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_epi8(source)), 7);
   return _mm512_cvtph_ps(codes & _mm256_set1_epi16(~0x4000));
+}
+
+inline Words look_up_bytes(const uint8_t* table, Words indices) {
+  return Words(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_epi8(table)), __m512i(indices)));
 }
 
 #define RINGSERVE_HAS_SCALE

@@ -22,6 +22,7 @@ constexpr int kSpanCacheLevel = 0;
 constexpr int kByteBias = 0;
 constexpr int kMaxUnsignedByte = 127;
 
+constexpr bool kFusedFma = true;
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 inline uint16x4_t load_four_halves(const void* source) {
@@ -29,6 +30,12 @@ inline uint16x4_t load_four_halves(const void* source) {
 }
 
 inline Words load_halves(const void* source) { return vmovl_u16(load_four_halves(source)); }
+
+inline Words load_bytes(const uint8_t* source) {
+  uint32_t four;
+  std::memcpy(&four, source, sizeof four);
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
 
 inline void store_low_halves(void* target, Words x) {
   vst1_u8(static_cast<uint8_t*>(target), vreinterpret_u8_u16(vmovn_u32(x)));
@@ -53,6 +60,10 @@ inline Floats load_fp8(const void* source) {
   std::memcpy(&four, source, sizeof four);
   const int16x4_t codes = vget_low_s16(vshll_n_s8(vcreate_s8(four), 7));
   return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(codes, vdup_n_s16(0x4000))));
+}
+
+inline Words look_up_bytes(const uint8_t* table, Words indices) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
 inline Words dot_biased_bytes(Words sum, Words biased_bytes, Words signed_bytes) {

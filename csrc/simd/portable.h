@@ -29,6 +29,7 @@ constexpr int kByteBias = 0;
 constexpr int kMaxUnsignedByte = 127;
 // A set whose byte products are added in 16 bits defines RINGSERVE_HAS_NARROW_SUMS; see avx2.h.
 
+constexpr bool kFusedFma = false;  // whether fma rounds only once
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // Loads and stores move one element for each lane, and need no alignment.
@@ -36,6 +37,10 @@ inline Words load_halves(const void* source) {
   uint16_t halves[4];
   std::memcpy(halves, source, sizeof halves);
   return Words{halves[0], halves[1], halves[2], halves[3]};
+}
+
+inline Words load_bytes(const uint8_t* source) {
+  return Words{source[0], source[1], source[2], source[3]};
 }
 
 inline void store_low_halves(void* target, Words x) {
@@ -74,6 +79,14 @@ inline Floats load_fp8(const void* source) {
   uint16_t halves[4];
   for (int i = 0; i < 4; ++i) halves[i] = uint16_t((codes[i] & 0x80) << 8 | (codes[i] & 0x7f) << 7);
   return load_float16(halves);
+}
+
+// Each byte of `indices` is below 16, and is replaced by that byte of the table.
+inline Words look_up_bytes(const uint8_t* table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes bytes = Bytes(indices);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
 }
 
 // Each lane of `sum` gains the four products of that lane's bytes. Signed bytes are in -127..127.

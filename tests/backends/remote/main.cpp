@@ -121,11 +121,12 @@ void answer(std::string_view method, Executor& self, Message& in) {
   if (method == "read_blocks") return send("done", {self.cache().read_blocks(in.array<int64_t>())});
   if (method == "add_matrix") {
     return send_number(Call{in.text(), in.number(), in.number(), in.number(), in.number(),
-                            in.number(), in.number()}
+                            in.number(), in.number(), in.array<int32_t>()}
                            .on([&](auto... arguments) { return self.add_matrix(arguments...); }));
   }
   if (method == "fill_matrix") {
-    Call{in.number(), in.number(), in.number(), in.text(), in.array<std::byte>(), in.array<float>()}
+    Call{in.number(),           in.number(),       in.number(),        in.text(),
+         in.array<std::byte>(), in.array<float>(), in.array<uint8_t>()}
         .on([&](auto... arguments) { self.fill_matrix(arguments...); });
   } else if (method == "allocate_cache") {
     Call{in.text(), in.number(), in.number(), in.array<KvCacheSpec>()}.on(

@@ -46,7 +46,13 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool
-    input_format: str  # matrices that agree in this read the same packed rows
+    input_format: str  # of its activations
+    ordered: bool = False  # it takes its inputs in an order of its own
+
+    @property
+    def packing(self) -> str:
+        """Matrices that agree in this read the same packed rows."""
+        return f"for matrix {self.index}" if self.ordered else self.input_format
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Experts:
     gate_up: Matrix
     down: Matrix
     count: int
+    ordered: bool  # whether any gate and up projection is
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,9 @@ class Recorder:
         )
         _require(gate_up.outputs == down.inputs, "an expert's matrices do not fit together")
         fields = {"operand": routing.choices.floats, "activation": activation, "router": router}
+        if experts.ordered:  # each expert packs the rows for itself
+            _require(x.width == gate_up.inputs, "a matmul's widths differ")
+            return self._produce(Kind.EXPERTS, x, down.outputs, weight=gate_up, **fields)
         return self._multiply(Kind.EXPERTS, x, gate_up, down.outputs, **fields)
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
@@ -151,7 +154,7 @@ class Recorder:
 
     def _pack(self, x: Tensor, reader: Matrix) -> Buffer:
         """The rows as `reader` takes them. Their producer packs them if it can, while in cache."""
-        wanted, packer = reader.input_format, x.producer
+        wanted, packer = reader.packing, x.producer
         if wanted not in x.packed:
             if packer is None or not _can_pack(packer, wanted):
                 packer = self._consume(Kind.PACK, x, output_width=x.width, output=x.floats)
@@ -192,12 +195,12 @@ class Recorder:
                 holders[buffer.index : buffer.index + 1] = [buffer]
 
 
-def _can_pack(producer: Operation, number_format: str) -> bool:
+def _can_pack(producer: Operation, packing: str) -> bool:
     """An operation packs its result in one format, and a matmul only in its own."""
     if producer.packed is not None:
         return False
     if producer.kind == Kind.LINEAR and isinstance(producer.weight, Matrix):
-        return producer.weight.input_format == number_format
+        return producer.weight.input_format == packing
     return True
 
 
