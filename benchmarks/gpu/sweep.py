@@ -26,6 +26,7 @@ from ringserve.backends.cuda.timing import step_seconds
 from ringserve.backends.protocol import Operators
 from ringserve.execution.inputs import prepare_inputs
 from ringserve.execution.rope_table import RopeTable
+from ringserve.models.quantization import DYNAMIC_FP8
 from ringserve.models.rope import Rope
 from ringserve.models.weights import DummyWeights
 from ringserve.step import Chunk, Segment, Step
@@ -85,7 +86,7 @@ def attention_workloads(device: Device, sizes: Sizes, cache: str) -> Iterator[Wo
 def matmul_workloads(device: Device, sizes: Sizes, outputs: int, inputs: int) -> Iterator[Workload]:
     options = sizes.options()
     loader = CudaBackend(options, device, KernelChoices())
-    matrix = DummyWeights(to_fp8=True).matrix("matrix", outputs, inputs)
+    matrix = DummyWeights(lambda module: DYNAMIC_FP8).matrix("matrix", outputs, inputs)
     weights = [loader.load_linear([matrix]) for _ in range(sizes.layers)]
     x = torch.randn(sizes.max_tokens, inputs).to(device.torch_device)
     y = device.zeros((sizes.max_tokens, outputs), torch.float32)

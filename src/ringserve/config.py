@@ -10,6 +10,17 @@ BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 Dtype = Literal["bfloat16", "float16", "float32"]
 CacheDtype = Literal["bfloat16", "float16", "float32", "int8", "fp8"]
 
+AT_LOAD_QUANTIZATIONS = ("int4", "int8", "fp8")
+# vLLM's values of --quantization that quantise nothing, with the checkpoints' methods that fit.
+STORED_QUANTIZATIONS: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in ("compressed-tensors", "fbgemm_fp8")},
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
+    "moe_wna16": ("gptq", "awq"),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:

@@ -102,8 +102,8 @@ def test_origins_as_json_or_as_words():
     "line",
     [
         "--distributed-executor-backend external_launcher",
-        "--quantization awq",
-        "--quantization gptq",
+        "--quantization bitsandbytes",
+        "--quantization gguf",
         "--kv-cache-dtype fp8_e5m2",
         "--load-format gguf",
         "--speculative-model small",
@@ -227,7 +227,7 @@ def test_the_command_line_wins_wherever_it_stands(config):
     [
         (b"max-modle-len: 5", "Did you mean"),
         (b"enable-lora: true", "no LoRA"),
-        (b"quantization: awq", "not supported"),
+        (b"quantization: gguf", "not supported"),
         (b"max-model-len: lots", "whole number"),
         (b"max-model-len: [1, 2]", "one value"),
         (b"roll-context: maybe", "true or false"),

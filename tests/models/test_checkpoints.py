@@ -126,7 +126,7 @@ def test_folders_of_other_things(folder):
     [
         {"backend": "tpu"},
         {"dtype": "int4"},
-        {"quantization": "awq"},
+        {"quantization": "gguf"},
         {"kv_cache_dtype": "fp8_e5m2"},
         {"load_format": "gguf"},
         {"generation_config": "nowhere"},

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ringserve import SamplingParams
-from ringserve.models.convert import write_fp8
+from ringserve.models.convert import write_quantized
 from tests.models.families import save_multimodal, save_tiny
 from tests.models.fp8_checkpoints import write_fp8_method
 from tests.models.loading import edit, load, scores
@@ -45,7 +45,7 @@ def test_transformers_own_packing_loads_like_the_original(tmp_path, name):
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe", "sarvam-moe", "gpt-oss"])
 def test_quantize_writes_what_quantising_at_load_gives(tmp_path, name):
     source, out = save_tiny(tmp_path / "source", name), tmp_path / "fp8"
-    assert write_fp8(source, out) < 0.6 * (source / "model.safetensors").stat().st_size
+    assert write_quantized(source, out) < 0.6 * (source / "model.safetensors").stat().st_size
     assert scores(load(out)) == scores(load(source, quantization="fp8")) != scores(load(source))
 
 

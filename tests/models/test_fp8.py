@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from ringserve.backends.protocol import QuantizedMatrix
 from ringserve.config import EngineConfig
-from ringserve.models import fp8
+from ringserve.models import quantized
 from ringserve.models.config import read_model_config
 from ringserve.models.formats import open_weights
 from tests.models.fp8_checkpoints import (
@@ -86,7 +86,7 @@ def assert_same_weights(folder, expected):
         if name.endswith(("_proj.weight", "lm_head.weight")):
             matrix = source.matrix(name.removesuffix(".weight"), *weight.shape)
             encoded += isinstance(matrix, QuantizedMatrix)
-            ours = fp8.widen(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
+            ours = quantized.widen(matrix) if isinstance(matrix, QuantizedMatrix) else matrix
             assert np.array_equal(ours, weight), name
     assert encoded >= 8
 
@@ -167,10 +167,10 @@ def test_modelopt_is_judged_by_its_small_files_alone(tiny_model, tmp_path):
 
     shutil.copy(tiny_model / "config.json", tmp_path)
     describe(a="FP8", b="W8A16_FP8")
-    stored = read_model_config(tmp_path).fp8
-    assert [stored.scheme_of(name).activations for name in "ab"] == ["static", None]
-    describe(a="FP8", b="NVFP4")
-    assert "ModelOpt's NVFP4" in refusal(tmp_path)
+    stored = read_model_config(tmp_path).quantization
+    assert [stored.stated_scheme(name).activations for name in "ab"] == ["static", None]
+    describe(a="FP8", b="W4A8_AWQ")
+    assert "ModelOpt's W4A8_AWQ" in refusal(tmp_path)
 
 
 def test_fbgemm_bounds_the_activations_scale(plain, tmp_path):
@@ -187,7 +187,9 @@ def test_fbgemm_bounds_the_activations_scale(plain, tmp_path):
 
 def test_fused_parts_keep_their_weight_scales_and_share_the_largest_input_scale(static):
     source, sizes = source_of(static), {"q": 256, "k": 64, "v": 64}
-    parts = fp8.fuse([source.matrix(f"{LAYER}.self_attn.{n}_proj", sizes[n], 256) for n in sizes])
+    parts = quantized.fuse(
+        [source.matrix(f"{LAYER}.self_attn.{n}_proj", sizes[n], 256) for n in sizes]
+    )
     assert len({part.scales[0, 0] for part in parts}) == 3
     assert [part.input_scale for part in parts] == pytest.approx([0.03] * 3)
 
@@ -235,10 +237,14 @@ def group(**changes):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quant_method": "awq"}, "AWQ"),
-        ({"quant_method": "gptq"}, "GPTQ"),
+        ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the layout gemv"),
+        ({"quant_method": "awq", "w_bit": 3}, "3-bit AWQ"),
+        ({"quant_method": "gptq", "bits": 8}, "8-bit GPTQ"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 2}}}, "2-bit GPTQ"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "Marlin"),
+        ({"quant_method": "gptq", "group_size": 8}, "group_size"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
         ({"quant_method": "modelopt", "kv_cache_scheme": "INT8"}, "INT8 cache"),
         (
             {"quant_method": "modelopt", "kv_cache_scheme": {"type": "float", "num_bits": 4}},
@@ -248,7 +254,7 @@ def group(**changes):
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "activation_scheme": "lazy"}, "activation_scheme"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
-        (group(weights={"num_bits": 4, "type": "int", "group_size": 128}), "int4 weights"),
+        (group(weights={"num_bits": 4, "type": "int", "strategy": "block"}), "int4 weights"),
         (group(weights={"num_bits": 8, "type": "int"}), "int8 weights"),
         (group(weights={"num_bits": 4, "type": "float"}), "float4 weights"),
         (group(weights=FP8 | {"strategy": "group", "group_size": 32}), "weights by group"),

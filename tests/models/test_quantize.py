@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ringserve.errors import StartupError
-from ringserve.models.convert import write_fp8
+from ringserve.models.convert import write_quantized
 from tests.models.families import save_multimodal
 from tests.models.fp8_checkpoints import dequantised, typical_error
 from tests.models.loading import load, scores
@@ -53,7 +53,7 @@ def test_transformers_loads_it(family, sharded, tmp_path):
         save_multimodal(source, family)
     else:
         tiny_checkpoint(source, family)
-    write_fp8(source, out)
+    write_quantized(source, out)
     before, after = dequantised(source), dequantised(out)
     for name, weight in before.items():
         quantised = "_proj." in name and weight.ndim == 2 and "vision" not in name
@@ -66,14 +66,14 @@ def test_nothing_is_overwritten(tiny_model, tmp_path):
     (tmp_path / "notes").write_text("mine")
     for out in (tmp_path, tmp_path / "notes", tiny_model):
         with pytest.raises(StartupError, match="exists already"):
-            write_fp8(tiny_model, out)
+            write_quantized(tiny_model, out)
     with pytest.raises(StartupError, match="Cannot write"):
-        write_fp8(tiny_model, tmp_path / "notes" / "fp8")
+        write_quantized(tiny_model, tmp_path / "notes" / "fp8")
     assert (tmp_path / "notes").read_text() == "mine"
     (tmp_path / "empty").mkdir()
-    write_fp8(tiny_model, tmp_path / "empty")
+    write_quantized(tiny_model, tmp_path / "empty")
     with pytest.raises(StartupError, match="quantised already"):
-        write_fp8(tmp_path / "empty", tmp_path / "twice")
+        write_quantized(tmp_path / "empty", tmp_path / "twice")
     assert names(tmp_path) == ["empty", "notes"]
 
 
@@ -84,7 +84,7 @@ def test_a_bad_last_shard_leaves_nothing(sharded, tmp_path):
     shard = source / index["weight_map"][name]
     save_file(load_file(sharded / shard.name) | {name: torch.full((32, 64), torch.nan)}, shard)
     with pytest.raises(StartupError, match=f"{name} .* not finite"):
-        write_fp8(source, tmp_path / "fp8")
+        write_quantized(source, tmp_path / "fp8")
     assert names(tmp_path) == ["source"]
 
 
@@ -113,11 +113,11 @@ def test_a_signal_leaves_no_half_written_model(sharded, tmp_path, number):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline()
         with pytest.raises(StartupError, match="Another process"):
-            write_fp8(sharded, tmp_path / "fp8")
+            write_quantized(sharded, tmp_path / "fp8")
         process.send_signal(number)
         process.wait()
     assert names(tmp_path) == ([".fp8.partial"] if number == signal.SIGKILL else [])
     assert not list(tmp_path.glob("*/config.json"))
-    write_fp8(sharded, tmp_path / "fp8")
+    write_quantized(sharded, tmp_path / "fp8")
     assert names(tmp_path) == ["fp8"]
     assert names(tmp_path / "fp8") == names(sharded)

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from ringserve.cli.values import count, count_or_auto, json_object, number, one_of
-from ringserve.config import BLOCK_SIZES, EngineConfig
+from ringserve.config import AT_LOAD_QUANTIZATIONS, BLOCK_SIZES, STORED_QUANTIZATIONS, EngineConfig
 from ringserve.request import MOST_LOGPROBS
 
 _DTYPE_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
@@ -94,7 +94,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="{auto,bfloat16,float16,float32}",
         help="auto is the checkpoint's",
     )
-    add("--quantization", "-q", type=_quantization, metavar="{int8,fp8}", help="quantise at load")
+    add(
+        "--quantization",
+        "-q",
+        type=_quantization,
+        metavar="{int4,int8,fp8}",
+        help="quantise at load",
+    )
     add(
         "--kv-cache-dtype",
         type=_cache_dtype,
@@ -204,7 +210,7 @@ def _dtype(text: str) -> str:
 
 
 def _quantization(text: str) -> str | None:
-    choose = one_of("int8", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", lacking=("",))
+    choose = one_of(*AT_LOAD_QUANTIZATIONS, *STORED_QUANTIZATIONS, lacking=("",))
     return None if text.lower() == "none" else choose(text)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from ringserve.errors import StartupError
 from ringserve.models.config import read_model_config
-from ringserve.models.quantization import MODELOPT_FILE
+from ringserve.models.quantization import METHOD_FILES
 from ringserve.models.tensor_files import INDEX_FILE, weight_files
 
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "adapter_config.json", "modules.json", INDEX_FILE),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", MODELOPT_FILE),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *METHOD_FILES),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
 

@@ -9,7 +9,7 @@ from ringserve.errors import StartupError
 from ringserve.models.config_keys import refuse_unsupported_keys, unread_keys
 from ringserve.models.families import FAMILIES, KEY_ALIASES, TEXT_MODELS, Family
 from ringserve.models.layer_config import LayerConfig, LayerGroup, group_layers, read_layers
-from ringserve.models.quantization import Fp8Config, read_quantization
+from ringserve.models.quantization import QuantizationConfig, read_quantization
 from ringserve.models.settings import Settings
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -39,12 +39,13 @@ class ModelConfig:
     logit_soft_cap: float | None
     tied_embeddings: bool
     per_layer_input_size: int  # of Gemma 4's per-layer embeddings; 0 for none
-    fp8: Fp8Config | None = None
+    quantization: QuantizationConfig | None = None
     warnings: tuple[str, ...] = ()  # about keys that are not honoured in full
 
     @property
-    def has_fp8_weights(self) -> bool:
-        return bool(self.fp8 and self.fp8.schemes)
+    def weight_format(self) -> str | None:
+        """Of a quantised checkpoint."""
+        return self.quantization.weight_format if self.quantization else None
 
     @property
     def num_layers(self) -> int:
@@ -101,7 +102,7 @@ def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> 
         per_layer_input_size=(
             config.count(per_layer, 0, least=0) if per_layer in family.defaults else 0
         ),
-        fp8=read_quantization(outer),
+        quantization=read_quantization(outer),
     )
     return _with_warnings(model, stated)
 

@@ -1,15 +1,23 @@
 """The number formats that follow from the flags and the checkpoint."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from ringserve.config import CacheDtype, Dtype, EngineConfig
+from ringserve.config import (
+    AT_LOAD_QUANTIZATIONS,
+    STORED_QUANTIZATIONS,
+    CacheDtype,
+    Dtype,
+    EngineConfig,
+)
 from ringserve.errors import StartupError
 from ringserve.models.config import ModelConfig
-from ringserve.models.weights import DummyWeights, SafetensorsWeights, WeightSource
+from ringserve.models.quantization import FOUR_BIT_FORMATS
+from ringserve.models.weights import DummyWeights, SafetensorsWeights, WeightSource, expected_scheme
 
-# These values of --quantization quantise nothing: they say that the checkpoint is quantised.
-_STORED_METHODS = ("compressed-tensors", "modelopt", "fbgemm_fp8")
+# These values of --quantization fit an FP8 checkpoint, whichever library wrote it.
+_FITS_ANY_FP8 = ("fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
 
 _DTYPES: dict[str, Dtype] = {
     "bfloat16": "bfloat16",
@@ -25,12 +33,9 @@ _CACHE_DTYPES: dict[str, CacheDtype] = {"int8": "int8", "fp8": "fp8", "fp8_e4m3"
 class Formats:
     dtype: Dtype  # of activations, and of the weights that are not quantised
     cache_dtype: CacheDtype
-    weights: str  # "int8", "fp8" or the dtype
-
-    @property
-    def quantization(self) -> str | None:
-        """For `BackendOptions`: int8 is the backend's to encode, and FP8 the loader's."""
-        return "int8" if self.weights == "int8" else None
+    weights: str  # "int8", a `Scheme`'s format, or the dtype
+    # For `BackendOptions`: "int8" if the matrices that arrive in floats are to be encoded so.
+    quantization: str | None
 
 
 def check_format_flags(config: EngineConfig) -> None:
@@ -38,7 +43,7 @@ def check_format_flags(config: EngineConfig) -> None:
     for flag, value, choices in (
         ("--load-format", config.load_format, ("auto", "safetensors", "dummy")),
         ("--dtype", config.dtype, ("auto", *_DTYPES)),
-        ("--quantization", config.quantization, ("int8", "fp8", *_STORED_METHODS)),
+        ("--quantization", config.quantization, (*AT_LOAD_QUANTIZATIONS, *STORED_QUANTIZATIONS)),
         ("--kv-cache-dtype", config.kv_cache_dtype, ("auto", *_CACHE_DTYPES)),
     ):
         if value is not None and value not in choices:
@@ -48,26 +53,35 @@ def check_format_flags(config: EngineConfig) -> None:
 def choose_formats(config: EngineConfig, model: ModelConfig, stored_dtype: Dtype) -> Formats:
     """A flag wins over config.json, and that over `stored_dtype`, the type of the tensors."""
     dtype = _DTYPES.get(config.dtype) or _DTYPES.get(model.dtype or "") or stored_dtype
-    if model.has_fp8_weights and config.quantization == "int8":
-        raise StartupError(
-            f"{config.model} is FP8 already; leave out --quantization int8, "
-            "or use the unquantised checkpoint."
-        )
-    if config.quantization in _STORED_METHODS and not model.has_fp8_weights:
-        raise StartupError(
-            f"--quantization {config.quantization} needs a checkpoint that is, and {config.model} "
-            "is not; use --quantization fp8 or int8 to quantise it at load."
-        )
-    own_cache: CacheDtype = "fp8" if model.fp8 and model.fp8.cache else dtype
+    _check_fit(config, model)
+    own_cache: CacheDtype = "fp8" if model.quantization and model.quantization.cache else dtype
     return Formats(
         dtype=dtype,
         cache_dtype=_CACHE_DTYPES.get(config.kv_cache_dtype, own_cache),
-        weights="fp8" if model.has_fp8_weights else config.quantization or dtype,
+        weights=model.weight_format or config.quantization or dtype,
+        quantization="int8" if config.quantization in ("int8", "int4") else None,
     )
 
 
+def _check_fit(config: EngineConfig, model: ModelConfig) -> None:
+    flag, stored = config.quantization, model.weight_format
+    if not (model.quantization and stored):
+        if flag in STORED_QUANTIZATIONS:
+            raise StartupError(
+                f"--quantization {flag} needs a checkpoint that is, and {config.model} is not; "
+                "use --quantization int4, int8 or fp8 to quantise it at load."
+            )
+        return
+    method = model.quantization.method
+    fitting = ("int4",) if stored in FOUR_BIT_FORMATS else _FITS_ANY_FP8
+    if flag and flag not in fitting and method not in STORED_QUANTIZATIONS.get(flag, ()):
+        raise StartupError(
+            f"{config.model} is {stored.upper()} already, by the method {method}; leave out "
+            f"--quantization {flag}, or use another checkpoint."
+        )
+
+
 def open_weights(folder: Path, config: EngineConfig, model: ModelConfig) -> WeightSource:
-    to_fp8 = config.quantization == "fp8" and not model.has_fp8_weights
     if config.load_format == "dummy":
-        return DummyWeights(model.fp8, to_fp8=to_fp8)
-    return SafetensorsWeights(folder, model, to_fp8=to_fp8)
+        return DummyWeights(partial(expected_scheme, model, config.quantization))
+    return SafetensorsWeights(folder, model, config.quantization)

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from ringserve.backends.protocol import Backend, HostMatrix, Weight
 from ringserve.models.config import ModelConfig
-from ringserve.models.fp8 import fuse
+from ringserve.models.quantized import fuse
 from ringserve.models.sharding import Shard
 from ringserve.models.weights import ALL, WeightSource
 

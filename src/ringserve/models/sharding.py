@@ -75,7 +75,7 @@ def plan_shards(model: ModelConfig, tensor_size: int = 1, pipeline_size: int = 1
             f"--tensor-parallel-size {tensor_size} is more than this model's {most} attention "
             "heads; lower it, and use --pipeline-parallel-size for more ranks."
         )
-    schemes = model.fp8.schemes if model.fp8 else ()
+    schemes = model.quantization.schemes if model.quantization else ()
     mlp_unit = math.lcm(_INT8_GROUP, *(scheme.block[1] for scheme in schemes if scheme.block))
     return [
         Shard(

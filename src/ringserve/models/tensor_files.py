@@ -26,6 +26,7 @@ _TYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "I64": "int64",
     "I32": "int32",
+    "U8": "uint8",
     "BOOL": "bool",
 }
 
@@ -69,6 +70,30 @@ class StoredTensor:
         values = values.reshape(self.shape, order="F" if self.transposed else "C")
         return np.require(values, requirements="A")
 
+    def floats(self) -> npt.NDArray[np.float32]:
+        values = self.map().astype(np.float32)
+        if not np.isfinite(values).all():
+            raise self.damaged("numbers that are not finite")
+        return values
+
+    def scalar(self) -> float:
+        """For a tensor that is one scale."""
+        values = self.floats()
+        if values.size != 1 or not values.item() > 0:
+            raise self.damaged("something other than one number above 0")
+        return float(values.item())
+
+    def of_shape(self, *shape: int) -> "StoredTensor":
+        if self.shape != shape:
+            raise StartupError(
+                f"{self} has shape {list(self.shape)}, but config.json implies {list(shape)}; "
+                "use the config.json that came with these weights."
+            )
+        return self
+
+    def transpose(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
+
     def unstack(self, transposed: bool) -> list["StoredTensor"]:
         """The tensors along the first axis, each read as its transpose if `transposed`."""
         count, *shape = self.shape
@@ -83,8 +108,30 @@ class StoredTensor:
     def unsupported(self) -> StartupError:
         return StartupError(
             f"{self} is stored as {self.type.replace('F8', 'FP8')}, which is not supported there; "
-            "use a bfloat16, float16 or float32 checkpoint, or an FP8 (E4M3) one whose "
+            "use a bfloat16, float16 or float32 checkpoint, or an FP8 (E4M3) or 4-bit one whose "
             "config.json has its quantization_config."
+        )
+
+    def damaged(self, content: str) -> StartupError:
+        return StartupError(f"{self} holds {content}; download or quantise the model again.")
+
+
+@dataclass(frozen=True)
+class TensorIndex:
+    """A checkpoint's tensors, by the names that the loader asks for."""
+
+    folder: Path
+    by_name: dict[str, StoredTensor]
+
+    def first(self, *names: str) -> StoredTensor | None:
+        return next((self.by_name[name] for name in names if name in self.by_name), None)
+
+    def find(self, *names: str) -> StoredTensor:
+        if tensor := self.first(*names):
+            return tensor
+        raise StartupError(
+            f"The weights in {self.folder} lack {names[0]}; "
+            "use the config.json that came with them, or download them again."
         )
 
 

@@ -18,6 +18,8 @@ _STACKED_PARTS = {
     "_scale_inv": "weight_scale_inv",
     "_input_scale": "input_scale",
     "_activation_scale": "input_scale",
+    "_blocks": "weight_packed",  # gpt-oss's MXFP4
+    "_scales": "weight_scale",
 }
 
 
@@ -45,6 +47,11 @@ def index_tensors(stored: Iterable[StoredTensor], model: ModelConfig) -> dict[st
         for number, own in enumerate(each):
             tensors[f"{stack[1]}.{number}.{stack[2]}.{_STACKED_PARTS[stack[3]]}"] = own
     return tensors
+
+
+def is_projection(module: str) -> bool:
+    """Whether it is one of a layer's large matrices, and not a router or a gate of one row."""
+    return bool(re.fullmatch(r"model\.layers\..*_proj(_\w+)?", module))
 
 
 def is_expert_stack(name: str) -> bool:

@@ -1,20 +1,26 @@
 """Where a model's tensors come from: safetensors files, or random numbers."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-import numpy.typing as npt
 
-from ringserve.backends.protocol import HostArray, HostMatrix, QuantizedMatrix
+from ringserve.backends.protocol import (
+    FP8_MAX,
+    INT4_MIDPOINT,
+    HostArray,
+    HostMatrix,
+    QuantizedMatrix,
+)
 from ringserve.config import Dtype
-from ringserve.errors import StartupError
-from ringserve.models import fp8
+from ringserve.models import fp8, int4
 from ringserve.models.config import ModelConfig
-from ringserve.models.quantization import Fp8Config, Fp8Scheme
-from ringserve.models.tensor_files import StoredTensor, list_tensors, weight_files
+from ringserve.models.quantization import DYNAMIC_FP8, Scheme
+from ringserve.models.quantized import cut, is_finite, widen
+from ringserve.models.stored_matrices import WEIGHT_NAMES, StoredMatrix
+from ringserve.models.tensor_files import StoredTensor, TensorIndex, list_tensors, weight_files
 from ringserve.models.tensor_names import find_in_fused, index_tensors
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -22,7 +28,6 @@ HEAD = "lm_head"
 ALL = slice(None)
 
 _DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_DEFAULT_BLOCK = (128, 128)  # Transformers' own, where config.json states none
 _SAMPLED_ROWS = 256  # enough to tell an output head from a copy of the embedding
 
 
@@ -35,7 +40,7 @@ class WeightSource(Protocol):
         """Whether an output head is stored that is no copy of the embedding."""
 
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> HostArray:
-        """A tensor that is never quantised. Of a vector, `rows` are kept."""
+        """A tensor in floats, widened if need be. Of a vector, `rows` are kept."""
 
     def matrix(
         self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
@@ -46,103 +51,88 @@ class WeightSource(Protocol):
         """The scales of an attention module's keys and values in an FP8 cache."""
 
 
+def expected_scheme(model: ModelConfig, quantization: str | None, module: str) -> Scheme | None:
+    """What a layer is loaded as, judging by config.json and the value of --quantization."""
+    if model.quantization and model.weight_format:
+        if model.family.experts_beside_mlp:  # config.json has the checkpoint's own names
+            module = module.replace(".mlp.experts.", ".experts.")
+        return model.quantization.stated_scheme(module)
+    if quantization == "int4" and int4.becomes_int4(module, model):
+        return int4.SCHEME
+    return DYNAMIC_FP8 if quantization == "fp8" and module != HEAD else None
+
+
 class SafetensorsWeights:
-    def __init__(self, folder: Path, model: ModelConfig, *, to_fp8: bool = False) -> None:
+    def __init__(self, folder: Path, model: ModelConfig, quantization: str | None = None) -> None:
         """Check every file's header, so that a bad last shard fails before the first is loaded."""
-        self._folder, self._model, self._stored, self._to_fp8 = folder, model, model.fp8, to_fp8
+        self._model, self._quantization = model, quantization
         stored = (tensor for path in weight_files(folder) for tensor in list_tensors(path))
-        self.tensors = index_tensors(stored, model)
-        self.dtype = dtype_of(self._find(EMBEDDING))
+        self.tensors = TensorIndex(folder, index_tensors(stored, model))
+        self.dtype = dtype_of(self.tensors.find(EMBEDDING))
 
     def has_own_head(self) -> bool:
-        head, embedding = self.tensors.get(f"{HEAD}.weight"), self._find(EMBEDDING)
+        head, embedding = self.tensors.first(f"{HEAD}.weight"), self.tensors.find(EMBEDDING)
         if head is None or head.shape != embedding.shape or head.type != embedding.type:
             return False
         return head.map()[:_SAMPLED_ROWS].tobytes() != embedding.map()[:_SAMPLED_ROWS].tobytes()
 
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> HostArray:
-        if name.endswith(".bias"):
-            module, outputs, rows = self._locate(name.removesuffix(".bias"), shape[0], rows)
+        module, _, part = name.rpartition(".")
+        if part == "bias":
+            module, outputs, rows = self._locate(module, shape[0], rows)
             name, shape = f"{module}.bias", (outputs,)
-        tensor = self._find(name)
-        dtype_of(tensor)
-        return _checked(tensor, shape).map()[(rows, columns)[: len(shape)]]
+        is_matrix = part == "weight" and len(shape) == 2  # some tools quantise routers too
+        stored = self._quantized(module, shape[0], shape[1], rows) if is_matrix else None
+        if stored is not None:
+            return widen(stored)[:, columns]
+        return self._floats(name, *shape)[(rows, columns)[: len(shape)]]
 
     def matrix(
         self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
     ) -> HostMatrix:
-        module, outputs, rows = self._locate(module, outputs, rows)
-        tensor = self._find(f"{module}.weight")
-        matrix: HostMatrix
-        if tensor.type == "F8_E4M3" and self._stored and self._stored.schemes:
-            scheme = self._stored.scheme_of(module)
-            whole = self._read_fp8(module, _checked(tensor, (outputs, inputs)), scheme)
-            matrix = fp8.cut(whole, rows, columns)
-        else:
-            matrix = self.read(f"{module}.weight", outputs, inputs, rows=rows, columns=columns)
-            if self._to_fp8 and module != HEAD:
-                matrix = fp8.quantize(matrix)
-        if isinstance(matrix, QuantizedMatrix) and not fp8.is_finite(matrix):
-            raise damaged(tensor, "numbers that are not finite")
+        holder, outputs, rows = self._locate(module, outputs, rows)
+        if (stored := self._quantized(holder, outputs, inputs, rows)) is not None:
+            return cut(stored, columns)
+        plain = self._floats(f"{holder}.weight", outputs, inputs)[rows, columns]
+        scheme = expected_scheme(self._model, self._quantization, module)
+        if scheme is None or self._model.weight_format:
+            return plain
+        matrix = int4.quantize(plain) if scheme.format == "int4" else fp8.quantize(plain)
+        if not is_finite(matrix):
+            raise self.tensors.find(f"{holder}.weight").damaged("numbers that are not finite")
         return matrix
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         def scale(kind: str) -> float:
             spellings = [f"{kind}_scale", f"attn.{kind}_scale", "kv_scale"]
             spellings += [f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale"]
-            names = [f"{attention}.{spelling}" for spelling in spellings]
-            return self._scalar(*names) if any(name in self.tensors for name in names) else 1.0
+            tensor = self.tensors.first(*(f"{attention}.{spelling}" for spelling in spellings))
+            return tensor.scalar() if tensor else 1.0
 
         return scale("k"), scale("v")
 
     def _locate(self, module: str, outputs: int, rows: slice) -> tuple[str, int, slice]:
         """The same three for the module that holds these rows, which may be a fused one."""
-        if f"{module}.weight" not in self.tensors:
+        if not self._has(module):
             fused = find_in_fused(module, outputs, rows, self._model)
-            if fused and f"{fused[0]}.weight" in self.tensors:
+            if fused and self._has(fused[0]):
                 return fused
         return module, outputs, rows
 
-    def _read_fp8(self, module: str, tensor: StoredTensor, scheme: Fp8Scheme) -> QuantizedMatrix:
-        outputs, inputs = tensor.shape
-        # Despite its name, the second is a factor too.
-        stored = self._find(f"{module}.weight_scale", f"{module}.weight_scale_inv")
-        scales = _read_scales(stored)
-        if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt stores block scales
-            scales, stored = scales[:, 0, :, 0], replace(stored, shape=scales.shape[::2])
-        height, group = scheme.block or _DEFAULT_BLOCK
-        if scales.size == 1 or scales.shape in ((outputs,), (outputs, 1)):
-            scales, group = np.broadcast_to(scales.reshape(-1, 1), (outputs, 1)), inputs
-        else:
-            _checked(stored, (math.ceil(outputs / height), math.ceil(inputs / group)))
-            scales = scales[np.arange(outputs) // height]
-        input_scale = 1.0
-        if scheme.activations == "static":
-            input_scale = self._scalar(f"{module}.input_scale", f"{module}.activation_scale")
-        return QuantizedMatrix(
-            codes=tensor.map().view(np.uint8),
-            scales=scales,
-            group=min(group, inputs),
-            activations=scheme.activations,
-            input_scale=input_scale,
-            input_bound=scheme.input_bound,
-        )
+    def _has(self, module: str) -> bool:
+        return bool(self.tensors.first(*(f"{module}.{name}" for name in WEIGHT_NAMES)))
 
-    def _scalar(self, *names: str) -> float:
-        tensor = self._find(*names)
-        scales = _read_scales(tensor)
-        if scales.size != 1 or not scales.item() > 0:
-            raise damaged(tensor, "something other than one number above 0")
-        return float(scales.item())
+    def _quantized(
+        self, module: str, outputs: int, inputs: int, rows: slice
+    ) -> QuantizedMatrix | None:
+        if config := self._model.quantization:
+            return StoredMatrix(self.tensors, config, module, outputs, inputs, rows).read()
+        return None
 
-    def _find(self, *names: str) -> StoredTensor:
-        for name in names:
-            if name in self.tensors:
-                return self.tensors[name]
-        raise StartupError(
-            f"The weights in {self._folder} lack {names[0]}; "
-            "use the config.json that came with them, or download them again."
-        )
+    def _floats(self, name: str, *shape: int) -> HostArray:
+        tensor = self.tensors.find(name)
+        dtype_of(tensor)
+        return tensor.of_shape(*shape).map()
 
 
 class DummyWeights:
@@ -150,8 +140,8 @@ class DummyWeights:
 
     dtype: Dtype = "bfloat16"
 
-    def __init__(self, stored: Fp8Config | None = None, *, to_fp8: bool = False) -> None:
-        self._fp8 = Fp8Config((Fp8Scheme(),)) if to_fp8 else stored
+    def __init__(self, scheme_of: Callable[[str], Scheme | None] = lambda module: None) -> None:
+        self._scheme_of = scheme_of
         # A prime length, so that the rows of a matrix differ.
         noise = np.random.default_rng(0).uniform(-0.02, 0.02, 1_000_003)
         self._noise = noise.astype(np.float16)
@@ -168,16 +158,23 @@ class DummyWeights:
     def matrix(
         self, module: str, outputs: int, inputs: int, *, rows: slice = ALL, columns: slice = ALL
     ) -> HostMatrix:
-        if not (self._fp8 and self._fp8.schemes) or module == HEAD:
+        scheme = self._scheme_of(module)
+        if scheme is None:
             return self.read(module, outputs, inputs, rows=rows, columns=columns)
-        scheme = self._fp8.scheme_of(module)
         outputs, inputs = _kept((outputs, inputs), rows, columns)
         group = min(scheme.block[1], inputs) if scheme.block else inputs
+        codes = _repeat(self._encoded.codes[0], [outputs, inputs])
+        scales = np.full((outputs, math.ceil(inputs / group)), self._encoded.scales[0, 0])
+        if scheme.format == "fp8":
+            return QuantizedMatrix(
+                codes=codes, scales=scales, group=group, activations=scheme.activations
+            )
         return QuantizedMatrix(
-            codes=_repeat(self._encoded.codes[0], [outputs, inputs]),
-            scales=np.full((outputs, math.ceil(inputs / group)), self._encoded.scales[0, 0]),
+            format="int4" if scheme.format == "int4" else "fp4",
+            codes=codes & np.uint8(15),
+            scales=scales * np.float32(FP8_MAX / INT4_MIDPOINT),
             group=group,
-            activations=scheme.activations,
+            zero_points=None if scheme.symmetric else np.full_like(scales, INT4_MIDPOINT, np.uint8),
         )
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
@@ -189,30 +186,10 @@ def _repeat(values: HostArray, shape: list[int]) -> HostArray:
 
 
 def _kept(shape: tuple[int, ...], *cuts: slice) -> list[int]:
-    return [len(range(size)[cut]) for size, cut in zip(shape, cuts, strict=False)]
+    return [len(range(size)[kept]) for size, kept in zip(shape, cuts, strict=False)]
 
 
 def dtype_of(tensor: StoredTensor) -> Dtype:
     if tensor.type not in _DTYPES:
         raise tensor.unsupported()
     return _DTYPES[tensor.type]
-
-
-def _checked(tensor: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
-    if tensor.shape != shape:
-        raise StartupError(
-            f"{tensor} has shape {list(tensor.shape)}, but config.json implies {list(shape)}; "
-            "use the config.json that came with these weights."
-        )
-    return tensor
-
-
-def _read_scales(tensor: StoredTensor) -> npt.NDArray[np.float32]:
-    scales = tensor.map().astype(np.float32)
-    if not np.isfinite(scales).all():
-        raise damaged(tensor, "numbers that are not finite")
-    return scales
-
-
-def damaged(tensor: StoredTensor, content: str) -> StartupError:
-    return StartupError(f"{tensor} holds {content}; download or quantise the model again.")

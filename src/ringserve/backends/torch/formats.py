@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringserve.backends.protocol import FP8_MAX, HostArray, HostMatrix, QuantizedMatrix
+from ringserve.backends.protocol import (
+    FP4_VALUES,
+    FP8_MAX,
+    INT4_MIDPOINT,
+    HostArray,
+    HostMatrix,
+    QuantizedMatrix,
+)
 
 INT8_GROUP = 32
 # Rows that are widened to float32 at a time, so that no whole matrix ever is.
@@ -64,7 +71,7 @@ class Rows:
 
 
 class Fp8Rows:
-    """Some rows of an `QuantizedMatrix`."""
+    """Some rows of a `QuantizedMatrix`."""
 
     def __init__(self, matrix: QuantizedMatrix, rows: slice) -> None:
         self._width = matrix.shape[1]
@@ -77,6 +84,35 @@ class Fp8Rows:
 
     def widen(self, rows: slice = slice(None)) -> Tensor:
         return decode_fp8(self._codes[rows], self._scales[rows]).flatten(1)[:, : self._width]
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Two columns to a byte, the even one in the low bits."""
+    pairs = _in_groups(codes, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4
+
+
+class FourBitRows:
+    """Some rows of a `QuantizedMatrix`. Its columns keep their order; see `Linear`."""
+
+    def __init__(self, matrix: QuantizedMatrix, rows: slice) -> None:
+        self._columns, self._group = matrix.codes.shape[1], matrix.group
+        self._pairs = pack_nibbles(torch.tensor(matrix.codes[rows]))
+        self._scales = torch.tensor(matrix.scales[rows])[..., None]
+        self.nbytes = self._pairs.nbytes + self._scales.nbytes
+        self._zero_points: Tensor | int = INT4_MIDPOINT if matrix.format == "int4" else 0
+        if matrix.zero_points is not None:
+            self._zero_points = torch.tensor(matrix.zero_points[rows])[..., None]
+            self.nbytes += self._zero_points.nbytes
+        self._values = torch.arange(16.0) if matrix.format == "int4" else torch.tensor(FP4_VALUES)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def widen(self, rows: slice = slice(None)) -> Tensor:
+        codes = torch.stack([self._pairs & 15, self._pairs >> 4], dim=2).flatten(1)
+        values = _in_groups(self._values[codes[:, : self._columns].int()], self._group)
+        return ((values - self._zero_points) * self._scales).flatten(1)[rows, : self._columns]
 
 
 class Linear:
@@ -93,6 +129,9 @@ class Linear:
         if isinstance(first, QuantizedMatrix) and first.activations:
             static = first.activations == "static"
             self._fp8_inputs = first.group, first.input_scale if static else None, first.input_bound
+        self._input_order: Tensor | None = None
+        if isinstance(first, QuantizedMatrix) and first.input_order is not None:
+            self._input_order = torch.tensor(first.input_order)
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +141,8 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         # Activations are rounded to the weights' format.
         x = _round_fp8(x, *self._fp8_inputs) if self._fp8_inputs else Rows(x, self._dtype).widen()
+        if self._input_order is not None:
+            x = pad(x, (0, 1))[:, self._input_order]  # -1 picks the zero
         y = torch.cat([x @ slab.widen().T for slab in self._slabs], dim=1)
         return y if self._bias is None else y + self._bias
 
@@ -113,11 +154,11 @@ class Linear:
         raise IndexError("the matrix has no such row")
 
 
-def _slabs(part: HostMatrix, dtype: torch.dtype) -> Iterator[Rows | Fp8Rows]:
+def _slabs(part: HostMatrix, dtype: torch.dtype) -> Iterator[Rows | Fp8Rows | FourBitRows]:
     for first in range(0, len(part), _SLAB_ROWS):
         rows = slice(first, first + _SLAB_ROWS)
         if isinstance(part, QuantizedMatrix):
-            yield Fp8Rows(part, rows)
+            yield Fp8Rows(part, rows) if part.format == "fp8" else FourBitRows(part, rows)
         else:
             yield Rows(to_tensor(part[rows]), dtype)
 
