@@ -241,8 +241,8 @@ def test_nothing_is_drafted_where_guesses_have_been_wrong():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"method": "eagle", "num_speculative_tokens": 3}, "prompt lookup only"),
-        ({"model": "a/draft", "num_speculative_tokens": 3}, "no draft model"),
+        ({"method": "eagle", "num_speculative_tokens": 3}, "has two methods"),
+        (NGRAM | {"model": "a/draft"}, "has two methods"),
         ({"method": "ngram"}, "num_speculative_tokens must be a whole number from 1 to 16"),
         (NGRAM | {"num_speculative_tokens": "5"}, "num_speculative_tokens"),
         (NGRAM | {"prompt_lookup_min": 5, "prompt_lookup_max": 2}, "prompt_lookup_max"),

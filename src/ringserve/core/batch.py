@@ -28,6 +28,8 @@ class Outbox:
     prompt_tokens: int = 0
     generation_tokens: int = 0
     evicted_tokens: int = 0
+    drafted_at: list[int] = field(default_factory=list)  # see EngineStats
+    kept_at: list[int] = field(default_factory=list)
 
     def add(self, output: Output) -> None:
         self.outputs.append(output)
@@ -50,7 +52,15 @@ class Outbox:
             blocks_zeroed=scheduler.pool.blocks_zeroed,
             drafted_tokens=scheduler.drafted_tokens,
             drafted_tokens_kept=scheduler.drafted_tokens_kept,
+            drafted_at=tuple(self.drafted_at),
+            kept_at=tuple(self.kept_at),
         )
+
+    def count_draft(self, length: int, kept: int) -> None:
+        for counts, end in ((self.drafted_at, length), (self.kept_at, kept)):
+            counts += [0] * (end - len(counts))
+            for position in range(end):
+                counts[position] += 1
 
 
 class Task(Protocol):
@@ -114,18 +124,20 @@ class InFlightBatch:
                 sitting_out += 1
         return None if self._failures or sitting_out >= max(1, len(places)) else places
 
-    def deliver(self, result: StepResult) -> None:
+    def deliver(self, result: StepResult, outbox: Outbox) -> None:
         # Listed first, because a sequence that the commit preempts still gets its results.
         live = [not each.is_void for each in self.scheduled]
         self._scheduler.commit(self.scheduled, result.attention)
         tokens, end = result.tokens, 0
         for each, is_live, next_end in zip(self.scheduled, live, self._ends, strict=True):
-            first, end = end, next_end
+            first, end, kept = end, next_end, self._scheduler.drafted_tokens_kept
             if is_live and (task := each.sequence.task) is not None:
                 try:
                     self._update(each, task, tokens[first:end])
                 except Exception as error:
                     task.fail(safe_error(error))
+            if each.draft:
+                outbox.count_draft(len(each.draft), self._scheduler.drafted_tokens_kept - kept)
 
     def _update(self, scheduled: ScheduledSequence, task: Task, tokens: list[ScoredToken]) -> None:
         sequence, scores = scheduled.sequence, None

@@ -12,6 +12,8 @@ from threading import TIMEOUT_MAX
 from ringserve.config import EngineConfig
 from ringserve.core import messages
 from ringserve.core.batch import InFlightBatch, Outbox
+from ringserve.core.draft_model.loading import find_draft_model
+from ringserve.core.draft_model.proposer import DraftModelProposer
 from ringserve.core.messages import Command, Done, Failed, Ready, StepOutputs, Stopped
 from ringserve.core.requests import RequestState
 from ringserve.core.sampling import SamplerFactory
@@ -41,15 +43,21 @@ class EngineCore:
         wipe_residue: Callable[[], None] = wipe_stack,
     ) -> None:
         check_config(config)
+        draft_model = find_draft_model(config)
         self.runner = runner = Runner(config)
+        self.proposer: DraftModelProposer | None = None
         try:
-            self.ready = ready = plan_memory(config, runner)
+            if draft_model is not None:  # after the target, whose profiling pass then counts it
+                self.proposer = DraftModelProposer(*draft_model)
+            self.ready = ready = plan_memory(config, runner, self.proposer)
             on_ready(ready)  # so that a front end in another process loads its tokenizer meanwhile
             self.tokenizer, stop_token_ids, self._compiler = load_text(ready, config, runner)
         except BaseException:
-            runner.close()
+            self._close_runners()
             raise
         self.scheduler = make_scheduler(ready.capacity, runner)
+        if self.proposer is not None:
+            self.scheduler.budget.propose = self.proposer.propose
         self._samplers = SamplerFactory(config, self.tokenizer, stop_token_ids)
         self._pacer = None
         if config.target_token_time_ms is not None:
@@ -65,9 +73,14 @@ class EngineCore:
         self._removed_at_wipe = 0
         self._wiped_at = 0.0
         self._stopped: str | None = None
-        runner.on_failure = self.stop
-        if runner.failure is not None:
-            self.stop(runner.failure)
+        for each in self._runners:
+            each.on_failure = self.stop
+            if each.failure is not None:
+                self.stop(each.failure)
+
+    @property
+    def _runners(self) -> list[Runner]:
+        return [self.runner, self.proposer.runner] if self.proposer else [self.runner]
 
     def submit(self, command: Command) -> None:
         self.call_soon(partial(self._handle, command))
@@ -107,9 +120,10 @@ class EngineCore:
 
     def _step(self) -> bool:
         """Submit a step if the runner has room for one; otherwise finish the oldest."""
-        batches, runner = self._in_flight, self.runner
+        batches, runner, proposer = self._in_flight, self.runner, self.proposer
         placeholders: dict[Sequence, int] | None = {} if len(batches) < runner.depth else None
-        if placeholders is None and runner.overlaps and len(batches) == 1:
+        runs_ahead = runner.overlaps and not (proposer and proposer.is_drafting)
+        if placeholders is None and runs_ahead and len(batches) == 1:
             placeholders = batches[0].placeholders()
         if placeholders is not None and (scheduled := self.scheduler.schedule(placeholders)):
             batches.append(InFlightBatch(scheduled, self.scheduler))
@@ -125,7 +139,9 @@ class EngineCore:
             if batches and runner.overlaps:  # the next step has only waited so far
                 batches[0].began = now
         self._outbox.step_began = batch.began
-        batch.deliver(result)
+        batch.deliver(result, self._outbox)
+        if proposer is not None:
+            proposer.observe(batch.scheduled, batch.began, now)
         if now > self._wiped_at + WIPE_INTERVAL and self._scratch_is_stale:
             self._zero()
         self._flush(idle=False, always=True)
@@ -221,6 +237,8 @@ class EngineCore:
 
     def _zero(self) -> None:
         """Zero the freed blocks and the scratch memory without waiting for the next step."""
+        if self.proposer is not None and self._scratch_is_stale:
+            self.proposer.wipe()
         if self.runner.failure is not None:  # the ranks and their memory are gone
             return
         if edits := self.scheduler.pool.take_edits():
@@ -242,5 +260,11 @@ class EngineCore:
                 self.runner.collect()
         self._in_flight.clear()
         self.scheduler.erase_prefixes(None)
-        with contextlib.closing(self.runner):
+        try:
             self._zero()
+        finally:
+            self._close_runners()
+
+    def _close_runners(self) -> None:
+        for runner in self._runners:
+            runner.close()

@@ -182,6 +182,8 @@ class EngineStats(Struct, array_like=True):
     blocks_zeroed: int = 0
     drafted_tokens: int = 0  # by speculative decoding
     drafted_tokens_kept: int = 0
+    drafted_at: tuple[int, ...] = ()  # the same two, for each position in a draft
+    kept_at: tuple[int, ...] = ()
 
 
 class StepOutputs(CoreMessage):

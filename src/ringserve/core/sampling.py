@@ -2,12 +2,12 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ringserve.config import EngineConfig
 from ringserve.core.messages import Sampled
 from ringserve.core.penalties import SeenTokens
-from ringserve.core.speculation import HISTORY, Drafter, Speculation
+from ringserve.core.speculation import HISTORY, Drafter, Speculation, parse_speculation
 from ringserve.request import FinishReason, SamplingParams
 from ringserve.scheduling.ring import RingShape
 from ringserve.step import UNBOUNDED, LogitsRequest, SamplingMetadata, ScoredToken
@@ -35,8 +35,8 @@ class SamplerFactory:
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_token_ids = stop_ids
-        wanted = config.speculative_config
-        self.speculation = None if wanted is None else Speculation.parse(wanted)
+        speculation = parse_speculation(config.speculative_config)
+        self.prompt_lookup = speculation if isinstance(speculation, Speculation) else None
         self.grammars: dict[int, Grammar] = {}  # compiled, by the id of the request to come
 
     def make(
@@ -67,9 +67,9 @@ class Sampler:
         self._max_tokens = UNBOUNDED if params.max_tokens is None else params.max_tokens
         self.finish_reason: FinishReason | None = None if self._max_tokens else "length"
         self.scheduled_at: float | None = None
-        speculation = shared.speculation
-        self.drafter = Drafter(speculation, prompt[-HISTORY:]) if speculation else None
-        self._count = 0
+        lookup = shared.prompt_lookup
+        self.drafter = Drafter(lookup, prompt[-HISTORY:]) if lookup else None
+        self.num_sampled = 0
         self._seed = params.seed + choice
         self._top_k = max(0, min(params.top_k, 1 << 30))
         self._grammar = grammar
@@ -87,10 +87,14 @@ class Sampler:
         self._bias = (array("i", bias), array("f", bias.values())) if bias else None
 
     @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - self.num_sampled
+
+    @property
     def can_run_ahead(self) -> bool:
         """Whether the next step can be scheduled before this step's token is sampled."""
         return (
-            self._count + 1 < self._max_tokens
+            self.num_sampled + 1 < self._max_tokens
             and self._grammar is None
             and self._seen is None
             and not (self.drafter and self.drafter.pays)
@@ -99,39 +103,49 @@ class Sampler:
     def logits_requests(
         self, row: int, draft: Sequence[int], after_placeholder: bool
     ) -> list[LogitsRequest]:
-        """One for the next token, and one after each draft token that could be sampled.
+        logprobs = self.params.logprobs
+        return [
+            LogitsRequest(place, metadata, -1, logprobs)
+            for place, metadata in enumerate(self.metadata_along(draft, after_placeholder), row)
+        ]
 
-        Each is the one that plain decoding would make there, so a draft changes no token.
+    def metadata_along(
+        self, draft: Sequence[int], after_placeholder: bool = False
+    ) -> Iterator[SamplingMetadata]:
+        """How to sample the next token, and the one after each guess that the reply could follow.
+
+        Each is what plain decoding would use there, so a draft changes no token. A guess is read
+        only when the next item is asked for, so the draft may grow meanwhile.
         """
-        grammar, seen, index = self._grammar, self._seen, self._count + after_placeholder
-        allowed, logprobs = grammar.mask() if grammar else None, self.params.logprobs
-        requests = [LogitsRequest(row, self._metadata(index, allowed, seen), -1, logprobs)]
+        grammar, seen, first = self._grammar, self._seen, self.num_sampled + after_placeholder
+        allowed = grammar.mask() if grammar else None
+        yield self._metadata(first, allowed, seen)
         if draft and grammar is not None:
             grammar = grammar.copy()
-        for guess in draft:
+        for index, guess in enumerate(draft, first + 1):
+            if guess in self._stop_token_ids:
+                return
             if grammar is not None and allowed is not None:
                 if not allowed[guess // 32] >> guess % 32 & 1:
-                    break
+                    return
                 grammar.accept(guess)
                 if grammar.finished:
-                    break
+                    return
                 allowed = grammar.mask()
             if seen is not None:
-                seen = seen.copy()  # the earlier requests refer to its arrays
+                seen = seen.copy()  # the earlier metadata refer to its arrays
                 seen.add(guess)
-            metadata = self._metadata(index + len(requests), allowed, seen)
-            requests.append(LogitsRequest(row + len(requests), metadata, -1, logprobs))
-        return requests
+            yield self._metadata(index, allowed, seen)
 
     def draft(self) -> "array[int]":
         assert self.drafter is not None
-        return self.drafter.draft(self._max_tokens - self._count - 1)
+        return self.drafter.draft(self.tokens_left - 1)
 
     def accept(self, id: int, token: ScoredToken) -> Sampled:
         """Take the next token. If it ends the reply, `finish_reason` is set."""
         token_id = token.token_id
         output = Sampled(id, token_id, None if self.params.logprobs is None else token)
-        self._count += 1
+        self.num_sampled += 1
         if token_id in self._stop_token_ids:
             output.is_stop_token, self.finish_reason = True, "stop"
             return output
@@ -139,7 +153,7 @@ class Sampler:
             self._seen.add(token_id)
         if self.drafter is not None:
             self.drafter.accept(token_id)
-        if self._count >= self._max_tokens:
+        if self.num_sampled >= self._max_tokens:
             self.finish_reason = "length"
         if self._text is not None:
             self._text.push(token_id)

@@ -1,8 +1,8 @@
-"""Speculative decoding by prompt lookup: drafts what followed the same tokens earlier."""
+"""`--speculative-config`, and prompt lookup: drafts what followed the same tokens earlier."""
 
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ringserve.errors import RequestError, StartupError
@@ -20,6 +20,8 @@ RATE_WEIGHT = 0.125
 LEAST_GAIN = 0.12
 GAIN_WEIGHT = 1 / 32
 
+_LOOKUP_NAMES = ("ngram", "[ngram]")
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -29,29 +31,64 @@ class Speculation:
     prompt_lookup_min: int
     prompt_lookup_max: int
 
-    @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> "Speculation":
-        names = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-        methods = [config[key] for key in ("method", "model") if config.get(key) is not None]
-        if not methods or any(method not in ("ngram", "[ngram]") for method in methods):
-            raise StartupError(
-                "--speculative-config supports prompt lookup only, with no draft model. Use "
-                '{"method": "ngram", "num_speculative_tokens": 5}.'
-            )
-        if unknown := sorted(config.keys() - {"method", "model", *names}):
-            raise StartupError(
-                f"--speculative-config does not support {', '.join(unknown)}. "
-                f"Its fields are method, {', '.join(names)}."
-            )
-        tokens, shortest, longest = (config.get(name) for name in names)
-        try:
-            check_count(names[0], 0 if tokens is None else tokens, 1, MAX_DRAFT)
-            check_count(names[1], shortest, 1, MAX_LOOKUP)
-            check_count(names[2], longest, shortest or 1, MAX_LOOKUP)
-        except RequestError as error:
-            raise StartupError(f"In --speculative-config, {error}") from None
-        longest = longest or max(shortest or 1, DEFAULT_LOOKUP[1])
-        return cls(tokens or 1, shortest or min(longest, DEFAULT_LOOKUP[0]), longest)
+
+@dataclass(frozen=True, kw_only=True)
+class DraftModelConfig:
+    """The same for its draft_model method. None takes the target's flag."""
+
+    model: str
+    num_speculative_tokens: int
+    revision: str | None = None
+    quantization: str = "auto"  # "auto": int8 on the cpu backend; "none": as in the checkpoint
+    kv_cache_dtype: str | None = None
+    max_model_len: int = 1024  # the window of the draft's rings
+    draft_tensor_parallel_size: int = 1
+    enforce_eager: bool | None = None
+    attention_backend: str | None = None
+
+
+def parse_speculation(config: Mapping[str, Any] | None) -> Speculation | DraftModelConfig | None:
+    if config is None:
+        return None
+    given = {name: value for name, value in config.items() if value is not None}
+    if given.get("model") in _LOOKUP_NAMES:  # vLLM's older spelling
+        given.setdefault("method", given.pop("model"))
+    methods = ("draft_model",) if "model" in given else _LOOKUP_NAMES
+    if (method := given.pop("method", "draft_model")) not in methods:
+        raise StartupError(
+            '--speculative-config has two methods: {"method": "ngram", "num_speculative_tokens": '
+            '5} and {"method": "draft_model", "model": NAME, "num_speculative_tokens": 5}.'
+        )
+    names = [each.name for each in fields(DraftModelConfig if "model" in given else Speculation)]
+    if unknown := sorted(given.keys() - set(names)):
+        raise StartupError(
+            f"--speculative-config does not support {', '.join(unknown)} with the method "
+            f"{method}. Its fields are method, {', '.join(names)}."
+        )
+    try:
+        check_count("num_speculative_tokens", given.get("num_speculative_tokens", 0), 1, MAX_DRAFT)
+        return _parse_draft_model(given) if "model" in given else _parse_lookup(given)
+    except RequestError as error:
+        raise StartupError(f"In --speculative-config, {error}") from None
+
+
+def _parse_draft_model(given: dict[str, Any]) -> DraftModelConfig:
+    for name, value in given.items():
+        if name in ("num_speculative_tokens", "max_model_len", "draft_tensor_parallel_size"):
+            check_count(name, value, 1)
+        elif not isinstance(value, bool if name == "enforce_eager" else str):
+            kind = "true or false" if name == "enforce_eager" else "a string"
+            raise RequestError(f"{name} must be {kind}.")
+    return DraftModelConfig(**given)
+
+
+def _parse_lookup(given: dict[str, Any]) -> Speculation:
+    shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
+    check_count("prompt_lookup_min", shortest, 1, MAX_LOOKUP)
+    check_count("prompt_lookup_max", longest, shortest or 1, MAX_LOOKUP)
+    longest = longest or max(shortest or 1, DEFAULT_LOOKUP[1])
+    shortest = shortest or min(longest, DEFAULT_LOOKUP[0])
+    return Speculation(given["num_speculative_tokens"], shortest, longest)
 
 
 class Drafter:

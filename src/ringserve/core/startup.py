@@ -5,8 +5,9 @@ from pathlib import Path
 from ringserve.backends import resolve_backend
 from ringserve.config import BLOCK_SIZES, EngineConfig
 from ringserve.core.capacity import Capacity
+from ringserve.core.draft_model.proposer import DraftModelProposer
 from ringserve.core.messages import Ready
-from ringserve.core.speculation import Speculation
+from ringserve.core.speculation import parse_speculation
 from ringserve.errors import RequestError, StartupError
 from ringserve.execution.runner import Runner
 from ringserve.models.checkpoint import resolve_model
@@ -32,8 +33,7 @@ def check_config(config: EngineConfig) -> None:
             check_count("--" + name.replace("_", "-"), getattr(config, name), low)
     except RequestError as error:
         raise StartupError(str(error)) from None
-    if config.speculative_config is not None:
-        Speculation.parse(config.speculative_config)
+    parse_speculation(config.speculative_config)
     for name in ("target_token_time_ms", "step_timeout"):
         if (value := getattr(config, name)) is not None and not value > 0:
             raise StartupError(f"--{name.replace('_', '-')} must be above 0.")
@@ -45,7 +45,7 @@ def check_config(config: EngineConfig) -> None:
         raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
 
 
-def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
+def plan_memory(config: EngineConfig, runner: Runner, proposer: DraftModelProposer | None) -> Ready:
     """Size the pool of blocks and allocate it."""
     model, folder = runner.model_config, runner.folder
     if config.tokenizer or config.tokenizer_revision:
@@ -53,12 +53,17 @@ def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
         folder = resolve_model(
             name, revision, weights=False, progress=False, download_dir=config.download_dir
         )
+    free_bytes, description = runner.pool_bytes(), runner.description
+    if proposer is not None:
+        description += f"; {proposer.description}"
+        if not proposer.runner.on_gpu and not runner.on_gpu:  # a GPU measures what is taken
+            free_bytes -= proposer.memory_bytes
     capacity = Capacity(
         config=config,
         layout=runner.layout,
         rank_block_bytes=runner.rank_block_bytes,
         trained_context=model.max_positions,
-    ).planned(runner.pool_bytes(), on_gpu=runner.on_gpu)
+    ).planned(free_bytes, on_gpu=runner.on_gpu)
     for flag, window in (("--window", config.window), ("--roll-context", int(config.roll_context))):
         try:
             if window:
@@ -67,7 +72,7 @@ def plan_memory(config: EngineConfig, runner: Runner) -> Ready:
             raise StartupError(f"{flag} cannot be served. {error}") from None
     runner.allocate(capacity.num_blocks)
     folders = str(runner.folder), str(folder)
-    return Ready(*folders, runner.description, model.vocab_size, runner.sampling_defaults, capacity)
+    return Ready(*folders, description, model.vocab_size, runner.sampling_defaults, capacity)
 
 
 def load_text(

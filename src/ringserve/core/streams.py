@@ -197,7 +197,8 @@ class StreamState:
             own = stream.tokens(stream.num_computed, position) + prompt
             fork = Sequence(Fork(self._ring, stream.num_computed), own)
             fork.samples, fork.in_stream = sampler.finish_reason is None, True
-            fork.owner, self._ring.held_from = stream.owner, stream.num_computed
+            fork.owner, fork.parent = stream.owner, stream
+            self._ring.held_from = stream.num_computed
             self._ask = RequestState(
                 command.id, fork, sampler, self._scheduler, outbox, self._ask_ended
             )

@@ -120,6 +120,8 @@ def _keep_step_short(groups: list[Group], quantum: int) -> None:
 class TokenBudget:
     def __init__(self, limits: Limits) -> None:
         self.prefill_tokens = limits.max_tokens  # in a step that also decodes; see `Pacer`
+        # A draft model sets the drafts of a step's sequences, and is told how many tokens fit.
+        self.propose: Callable[[list[ScheduledSequence], int], None] = lambda batch, room: None
         self._limits = limits
         self._clock = 0
 
@@ -148,11 +150,13 @@ class TokenBudget:
                 sequence.last_served = self._clock = self._clock + 1
                 start = sequence.num_tokens if sequence.in_flight else sequence.num_computed
                 batch.append(ScheduledSequence(sequence, start, start + count))
+        room = 0
         if (tokens := sum(sum(group.tokens) for group in groups)) < MAX_TOKENS_WITH_DRAFTS:
             rows = limits.max_logits_requests - sum(sum(group.logits()) for group in groups)
-            self._add_drafts(
-                batch, min(rows, min(limits.max_tokens, MAX_TOKENS_WITH_DRAFTS) - tokens)
-            )
+            room = min(rows, min(limits.max_tokens, MAX_TOKENS_WITH_DRAFTS) - tokens)
+        self.propose(batch, room)
+        if room > 0:
+            self._add_drafts(batch, room)
         return batch
 
     def _groups(

@@ -30,6 +30,7 @@ class Sequence:
         self.owner = ""  # the API key, among which the scheduler shares
         self.priority = 0  # within a key, lower goes first
         self.in_stream = False  # a stream or its ask, which does not count toward max_num_seqs
+        self.parent: Sequence | None = None  # an ask's stream, which has the tokens before its own
         self.siblings: list[Sequence] = []  # the unfinished choices of its request
         self.scope: Scope | None = None  # set if it takes part in prefix caching
         self.cached_tokens: int | None = None  # found there when it was first admitted

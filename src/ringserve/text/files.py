@@ -43,6 +43,13 @@ class TokenizerFiles:
         return {name: value for name, value in spellings.items() if isinstance(value, str)}
 
 
+def read_vocabulary(folder: Path) -> object:
+    """tokenizer.json's tokens and their ids, without the added ones; None if there is no file."""
+    path = folder / "tokenizer.json"
+    model = _read_json(path).get("model") if path.is_file() else None
+    return model.get("vocab") if isinstance(model, dict) else None
+
+
 def _own_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").is_file():

@@ -1,0 +1,1 @@
+"""Speculative decoding with a draft model: a small model guesses, and the target verifies."""
