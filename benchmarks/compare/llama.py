@@ -32,7 +32,8 @@ class LlamaServer:
 
     async def fill(self, token_ids: list[int], ahead: int) -> None:
         name = hashlib.sha256(repr((self._saved_as, token_ids)).encode()).hexdigest()[:16]
-        if not self._context and self._saved_as and not await self._slot("restore", name):
+        is_new = len(token_ids) > 2 * len(self._context)
+        if is_new and self._saved_as and not await self._slot("restore", name):
             await self._complete(token_ids, 1)
             await self._slot("save", name)
         self._context = token_ids[: max(1, len(token_ids) - ahead // 2)]
@@ -131,12 +132,20 @@ async def _is_ready(http: httpx.AsyncClient) -> bool:
 
 
 def llama_perplexity(
-    server: Path, setting: Setting, models: Path, threads: int, text: Path, tokens: int
+    server: Path,
+    setting: Setting,
+    models: Path,
+    threads: int,
+    text: Path,
+    length: int,
+    passages: int,
 ) -> float:
-    """Run the llama-perplexity beside the server, which scores the second half of `tokens`."""
+    """Run the llama-perplexity beside the server over passages that overlap by one token."""
+    stride = length - 1
     command = [
         *(server.with_name("llama-perplexity"), *_model_flags(setting, models, threads)),
-        *("-f", text, "-c", tokens, "--chunks", 1),
+        # The program adds half the stride to the context.
+        *("-f", text, "-c", length - stride // 2, "--ppl-stride", stride, "--chunks", passages),
     ]
     output = subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
-    return float(re.findall(r"\[1\]([\d.]+)", output)[-1])
+    return float(re.findall(rf"\[{passages}\]([\d.]+)", output)[-1])

@@ -1,4 +1,4 @@
-"""The settings of 8 bits or more that each engine is tried at, and the best of them."""
+"""The settings that each engine is tried at, and the best of them."""
 
 from dataclasses import dataclass
 
@@ -27,9 +27,22 @@ class Setting:
 
 # In each peer's entry, the first word names its file in the --peer-models folder.
 WEIGHTS = {
-    OURS: {"int8": "--quantization int8", "bf16": "--dtype bfloat16"},
-    LLAMA: {"Q8_0": "q8_0.gguf", "bf16": "bf16.gguf", "f16": "f16.gguf"},
+    OURS: {
+        "int4": "--quantization int4",
+        "int8": "--quantization int8",
+        "bf16": "--dtype bfloat16",
+    },
+    LLAMA: {
+        "Q4_0": "q4_0.gguf",
+        "Q4_K_M": "q4_k_m.gguf",
+        "Q8_0": "q8_0.gguf",
+        "bf16": "bf16.gguf",
+        "f16": "f16.gguf",
+    },
     IK: {
+        "Q4_0 repacked": "q4_0.gguf -mqkv -rtr",
+        "Q4_K_M": "q4_k_m.gguf -mqkv",
+        "Q4_K_M repacked": "q4_k_m.gguf -mqkv -rtr",
         "Q8_0": "q8_0.gguf -mqkv",
         "Q8_0 repacked": "q8_0.gguf -mqkv -rtr",
         "bf16": "bf16.gguf -mqkv",
@@ -37,6 +50,8 @@ WEIGHTS = {
         "f16": "f16.gguf -mqkv",
     },
     OPENVINO: {
+        "int4": "openvino-int4",
+        "int4 in groups of 128": "openvino-int4 DYNAMIC_QUANTIZATION_GROUP_SIZE=128",
         "int8": "openvino-int8",
         "int8 in groups of 64": "openvino-int8 DYNAMIC_QUANTIZATION_GROUP_SIZE=64",
         "int8 on float activations": "openvino-int8 DYNAMIC_QUANTIZATION_GROUP_SIZE=0",
@@ -105,6 +120,16 @@ _BEST_AVX2: dict[Work, list[Setting]] = {
     "batch": _AVX2_PREFILL,
 }
 
+_FLASH = "f16 cache with flash attention"
+_BEST_4_BITS = [
+    *(Setting(OURS, each, "int8 cache") for each in ("int4", "int8")),
+    Setting(LLAMA, "Q4_K_M", _FLASH),
+    Setting(IK, "Q4_0 repacked", "Q8_0 cache with flash attention"),
+    Setting(OPENVINO, "int4", "paged u8 cache"),
+]
 
-def best_settings(work: Work, avx2: bool) -> list[Setting]:
-    return [*_OWN, *(_BEST_AVX2 if avx2 else _BEST)[work]]
+
+def best_settings(work: Work, kernel_set: str, bits: int) -> list[Setting]:
+    if bits == 4:
+        return _BEST_4_BITS
+    return [*_OWN, *(_BEST if kernel_set == "avx512_bf16" else _BEST_AVX2)[work]]
