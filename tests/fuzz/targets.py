@@ -31,9 +31,9 @@ from ringserve.request import StructuredOutputsParams
 from ringserve.server.http.access import Access, bearer_key
 from ringserve.server.http.body import parse_body
 from ringserve.server.metrics import Metrics
-from ringserve.server.openai.chat import start_chat
-from ringserve.server.openai.completions import start_completion
-from ringserve.server.openai.job import Caller
+from ringserve.server.openai.chat import ChatJob
+from ringserve.server.openai.completions import CompletionJob
+from ringserve.server.openai.params import Caller
 from ringserve.server.openai.response import json_bytes
 from ringserve.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ringserve.server.openai.tokenization import detokenize, tokenize
@@ -83,10 +83,10 @@ class Targets:
             self._service.engine.close()
 
     def completion(self, data):
-        self._request(data, CompletionBody, start_completion)
+        self._request(data, CompletionBody, CompletionJob)
 
     def chat(self, data):
-        self._request(data, ChatBody, start_chat)
+        self._request(data, ChatBody, ChatJob)
 
     def tokens(self, data):
         for schema, work in ((TokenizeBody, tokenize), (DetokenizeBody, detokenize)):

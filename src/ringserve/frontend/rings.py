@@ -69,17 +69,19 @@ def _choose_ring(request: Request, length: int, capacity: Capacity) -> RingShape
         pinned = min(max(sinks, request.pinned_tokens), limit // 2)
         return capacity.shrink(RingShape(window=limit - pinned, sinks=pinned))
     if length + wanted > limit:
-        raise RequestError(
-            f"This model's maximum context length is {limit} tokens, and the request needs "
-            f"{length + wanted}: {length} in the prompt and {wanted} to generate. The prompt is "
-            "too long: shorten it, set `window` in the request, or start the server with "
-            "--roll-context.",
-            param="prompt" if length >= limit else "max_tokens",
-            code="context_length_exceeded",
-        )
+        needs = f"needs {length + wanted}: {length} in the prompt and {wanted} to generate"
+        raise too_long(limit, f"the request {needs}", "prompt" if length >= limit else "max_tokens")
     if params.attention_sinks is not None and not rolls:
         raise RequestError("attention_sinks needs `window`; set both.", param="attention_sinks")
     return None
+
+
+def too_long(limit: int, cause: str, param: str) -> RequestError:
+    message = (
+        f"This model's maximum context length is {limit} tokens, and {cause}. The prompt is too "
+        "long: shorten it, set `window` in the request, or start the server with --roll-context."
+    )
+    return RequestError(message, param=param, code="context_length_exceeded")
 
 
 def stream_ring(

@@ -10,14 +10,7 @@ from ringserve.server.console.routes import console_routes
 from ringserve.server.http.access import Access
 from ringserve.server.http.audit import Audited
 from ringserve.server.http.errors import add_error_handlers
-from ringserve.server.http.middleware import (
-    CountRefusals,
-    KeyCheck,
-    KeyLimit,
-    RequestIds,
-    SiteCheck,
-    Wiped,
-)
+from ringserve.server.http.middleware import CountRefusals, KeyCheck, RequestIds, SiteCheck, Wiped
 from ringserve.server.http.openapi import DocumentedApp
 from ringserve.server.openai.missing_routes import missing_routes
 from ringserve.server.openai.responses.routes import response_routes
@@ -54,7 +47,6 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
                 expose_headers=["X-Request-Id", "X-Audit-Id", "Retry-After"],
             ),
             Middleware(KeyCheck, access),
-            Middleware(KeyLimit, access),
         ],
     )
     add_error_handlers(app)

@@ -1,6 +1,6 @@
 """Prometheus metrics, with vLLM's names, types, labels and buckets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import (
     CollectorRegistry,
@@ -37,6 +37,18 @@ _REFUSALS = (
     *("queue_full", "max_streams", "kv_cache", "recall", "key_limit", "connections", "input_bytes"),
     *("draining", "audit_unavailable", "engine_failed", "other"),
 )
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to the first token.", _FIRST_TOKEN_BUCKETS),
+    "inter_token_latency_seconds": ("From one token to the next.", _NEXT_TOKEN_BUCKETS),
+    "e2e_request_latency_seconds": ("From arrival to the last token.", _REQUEST_BUCKETS),
+    "request_queue_time_seconds": ("From arrival to the first step.", _REQUEST_BUCKETS),
+    "request_prompt_tokens": ("Tokens in a request's prompt.", _TOKEN_BUCKETS),
+    "request_generation_tokens": ("Tokens in a request's output.", _TOKEN_BUCKETS),
+    "request_prefill_time_seconds": ("From the first step to the first token.", _REQUEST_BUCKETS),
+    "request_decode_time_seconds": ("From the first token to the last.", _REQUEST_BUCKETS),
+    "request_time_per_output_token_seconds": ("A reply's mean.", _NEXT_TOKEN_BUCKETS),
+    "request_max_num_generation_tokens": ("Tokens in a request's longest choice.", _TOKEN_BUCKETS),
+}
 _FINISH_LABELS = {"stop": "stop", "length": "length", "cancelled": "abort"}
 
 
@@ -45,57 +57,22 @@ class Metrics(Observer):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._labels = {"model_name": model_name, "engine": "0"}
         self._registry = CollectorRegistry()
-        self._first_token = self._histogram(
-            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
-        )
-        self._next_token = self._histogram(
-            "inter_token_latency_seconds", "From one token to the next.", _NEXT_TOKEN_BUCKETS
-        )
-        self._total_time = self._histogram(
-            "e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_BUCKETS
-        )
-        self._queue_time = self._histogram(
-            "request_queue_time_seconds", "From arrival to the first step.", _REQUEST_BUCKETS
-        )
-        self._prompt_tokens = self._histogram(
-            "request_prompt_tokens", "Tokens in a request's prompt.", _TOKEN_BUCKETS
-        )
-        self._generation_tokens = self._histogram(
-            "request_generation_tokens", "Tokens in a request's output.", _TOKEN_BUCKETS
-        )
-        self._prefill_time = self._histogram(
-            "request_prefill_time_seconds",
-            "From the first step to the first token.",
-            _REQUEST_BUCKETS,
-        )
-        self._decode_time = self._histogram(
-            "request_decode_time_seconds", "From the first token to the last.", _REQUEST_BUCKETS
-        )
-        self._time_per_token = self._histogram(
-            "request_time_per_output_token_seconds", "A reply's mean.", _NEXT_TOKEN_BUCKETS
-        )
-        self._longest_choice = self._histogram(
-            "request_max_num_generation_tokens",
-            "Tokens in a request's longest choice.",
-            _TOKEN_BUCKETS,
-        )
-        refused = Counter(
-            "ringserve:refused",
-            "Requests, streams and connections that were turned away.",
-            [*self._labels, "reason"],
-            registry=self._registry,
-        )
-        self._refused = {each: refused.labels(**self._labels, reason=each) for each in _REFUSALS}
-        finished = Counter(
-            "vllm:request_success",
-            "Choices, generates and asks that ended.",
-            [*self._labels, "finished_reason"],
-            registry=self._registry,
-        )
-        self._finished = {
-            reason: finished.labels(**self._labels, finished_reason=label)
-            for reason, label in _FINISH_LABELS.items()
-        }
+        self._observe: dict[str, Callable[[float], None]] = {}
+        for name, (summary, buckets) in _HISTOGRAMS.items():
+            histogram = Histogram(f"vllm:{name}", summary, self._labels, buckets)
+            self._registry.register(histogram)
+            self._observe[name] = histogram.observe
+        summary = "Requests, streams and connections that were turned away."
+        self._refused = self.counters("ringserve:refused", summary, "reason", _REFUSALS)
+        summary, reasons = "Choices, generates and asks that ended.", _FINISH_LABELS.values()
+        self._finished = self.counters("vllm:request_success", summary, "finished_reason", reasons)
+
+    def counters(
+        self, name: str, summary: str, label: str, values: Iterable[str]
+    ) -> dict[str, Counter]:
+        """One for each of the label's values, so that each is scraped before it first counts."""
+        family = Counter(name, summary, [*self._labels, label], registry=self._registry)
+        return {value: family.labels(*self._labels.values(), value) for value in values}
 
     def watch(self, engine: Engine) -> None:
         """Add the engine's own gauges and counters, which are read at each scrape."""
@@ -117,33 +94,31 @@ class Metrics(Observer):
         return generate_latest(self._registry)
 
     def first_token(self, seconds: float) -> None:
-        self._first_token.observe(seconds)
+        self._observe["time_to_first_token_seconds"](seconds)
 
     def next_token(self, seconds: float) -> None:
-        self._next_token.observe(seconds)
+        self._observe["inter_token_latency_seconds"](seconds)
 
     def finished(self, reply: OutputProcessor, reason: FinishReason, now: float) -> None:
-        self._finished[reason].inc()
-        self._total_time.observe(now - reply.arrived_at)
-        self._queue_time.observe(max(0.0, (reply.scheduled_at or now) - reply.arrived_at))
-        self._prompt_tokens.observe(reply.prompt_tokens)
-        self._generation_tokens.observe(reply.completion_tokens)
+        observe = self._observe
+        self._finished[_FINISH_LABELS[reason]].inc()
+        observe["e2e_request_latency_seconds"](now - reply.arrived_at)
+        queue_time = max(0.0, (reply.scheduled_at or now) - reply.arrived_at)
+        observe["request_queue_time_seconds"](queue_time)
+        observe["request_prompt_tokens"](reply.prompt_tokens)
+        observe["request_generation_tokens"](reply.completion_tokens)
         if reply.first_token_at is not None and reply.scheduled_at is not None:
             decode_time = reply.last_token_at - reply.first_token_at
-            self._prefill_time.observe(reply.first_token_at - reply.scheduled_at)
-            self._decode_time.observe(decode_time)
-            self._time_per_token.observe(decode_time / max(1, reply.completion_tokens - 1))
+            observe["request_prefill_time_seconds"](reply.first_token_at - reply.scheduled_at)
+            observe["request_decode_time_seconds"](decode_time)
+            gaps = max(1, reply.completion_tokens - 1)
+            observe["request_time_per_output_token_seconds"](decode_time / gaps)
         if len(reply.choice_lengths) == reply.params.n:
-            self._longest_choice.observe(max(reply.choice_lengths))
+            observe["request_max_num_generation_tokens"](max(reply.choice_lengths))
 
     def _gauge(self, name: str, summary: str, read: Callable[[], float]) -> None:
         gauge = Gauge(f"ringserve:{name}", summary, list(self._labels), registry=self._registry)
         gauge.labels(**self._labels).set_function(read)
-
-    def _histogram(self, name: str, summary: str, buckets: Sequence[float]) -> Histogram:
-        histogram = Histogram(f"vllm:{name}", summary, self._labels, buckets)
-        self._registry.register(histogram)
-        return histogram
 
 
 class _EngineCollector(Collector):

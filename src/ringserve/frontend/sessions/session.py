@@ -11,12 +11,10 @@ from ringserve.errors import RequestError
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.output_queue import call_on
 from ringserve.frontend.sessions.attachment import Attachment
-from ringserve.frontend.sessions.backlog import Backlog
 from ringserve.frontend.sessions.reply_log import ReplyLog
 from ringserve.frontend.streams.stream import StreamProcessor
 from ringserve.protocol import frames, limits, wire
 from ringserve.protocol.parsing import INLINE_BYTES, error_reply
-from ringserve.protocol.wire import CommandId
 
 ENDINGS = {
     "closed": "The stream was closed; open another.",
@@ -61,7 +59,6 @@ class Session:
         self._erasing: asyncio.Task[None] | None = None
 
         self._commands_accepted = 0
-        self._backlog = Backlog()
         self._stalled = False  # the queue is full, and only a cancel or an ack may move it
         self._submitting: asyncio.Future[None] | None = None
 
@@ -86,7 +83,7 @@ class Session:
             "attached": self.attachment is not None,
             "paused": self._paused,
             "expires_in": expires_in,
-            "queued_commands": self._backlog.commands,
+            "queued_commands": self._stream.queued_commands,
             "queued_tokens": self._stream.queued_tokens,
         }
 
@@ -142,7 +139,7 @@ class Session:
         """Act on one frame. A frame of a socket that lost the stream meanwhile is dropped."""
         jumps_queue = frame.type in ("cancel", "ack")
         await self._finish_submitting()
-        if not jumps_queue and self._backlog.full:
+        if not jumps_queue and self._stream.is_full:
             await self._wait_for_room(attachment)
         if attachment is not self.attachment:
             return
@@ -157,7 +154,7 @@ class Session:
                 await self._refuse(attachment, error_reply(error, frame.id), counted=False)
             case frames.BadFrame() if jumps_queue:
                 await self._refuse(attachment, error_reply(frame.error, frame.id), counted=False)
-            case _ if self._backlog.full:
+            case _ if self._stream.is_full:
                 error = RequestError(_QUEUE_FULL, code="queue_full")
                 reply = error_reply(error, frame.id) | {"retry_after": limits.STALL_SECONDS}
                 await self._refuse(attachment, reply, counted=True)
@@ -170,7 +167,7 @@ class Session:
         A queue behind a generate or an unacknowledged reply may never drain until a cancel or an
         ack is read. Then this returns without room, and the commands before it are refused.
         """
-        while self._backlog.full and attachment is self.attachment and not self._stalled:
+        while self._stream.is_full and attachment is self.attachment and not self._stalled:
             if attachment.broken:
                 self._release()
                 return
@@ -198,22 +195,15 @@ class Session:
 
     def _accept(self, frame: frames.ClientFrame, cost: int) -> None:
         self._commands_accepted += 1
-        self._backlog.add(frame.id, cost)
         if cost <= INLINE_BYTES and frame.type not in ("generate", "ask"):
-            self._stream.submit(frame)
+            self._stream.submit(frame, cost)
         else:  # it may tokenise for a second, or wait for a grammar
-            self._submitting = self._loop.run_in_executor(None, self._stream.submit, frame)
+            self._submitting = self._loop.run_in_executor(None, self._stream.submit, frame, cost)
 
     async def _finish_submitting(self) -> None:
         """Keeps commands in order, even if the last one came on another socket."""
         while self._submitting is not None and not self._submitting.done():
             await asyncio.wait([self._submitting])
-
-    def _answered(self, command_id: CommandId) -> None:
-        self._backlog.remove(command_id)
-        self._stalled = False
-        if self.attachment is not None:
-            self.attachment.answered.set()
 
     # Replies.
 
@@ -237,7 +227,9 @@ class Session:
             elif reply["type"] == "closed":
                 self._end("closed")
             else:
-                self._answered(reply.get("id"))
+                self._stalled = False
+                if self.attachment is not None:
+                    self.attachment.answered.set()
         self._log_changed()
 
     def send(self, reply: wire.Frame) -> None:

@@ -23,6 +23,7 @@ from ringserve.text.transcript import ROLES, Transcript
 class Command:
     core_id: int
     frame: frames.ClientFrame
+    cost: int  # toward MAX_QUEUED_BYTES
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question
     is_text: bool = False  # an append's content was text, not token ids
     queued_tokens: int = 0

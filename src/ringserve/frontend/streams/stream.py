@@ -25,6 +25,7 @@ from ringserve.frontend.streams.recall import Recall
 from ringserve.frontend.streams.reply_frames import done_frame
 from ringserve.frontend.streams.rewind import RewindLog
 from ringserve.protocol import frames
+from ringserve.protocol.limits import MAX_QUEUED_BYTES, MAX_QUEUED_COMMANDS
 from ringserve.protocol.parsing import error_reply
 from ringserve.protocol.wire import CommandId, Frame
 from ringserve.text.turns import Turns
@@ -65,7 +66,7 @@ class StreamProcessor:
         }
         self.position = len(token_ids)  # as of the latest reply
         self.evicted = 0
-        self.queued_tokens = 0
+        self.queued_commands = self.queued_bytes = self.queued_tokens = 0  # not yet answered
         self._engine = engine
         self._listener = listener
         self._opening = frame.model_copy(update={"recall": recall})
@@ -92,9 +93,13 @@ class StreamProcessor:
         opening = messages.OpenStream(id, self._id, token_ids.tobytes(), ring, owner)
         engine.core.call(opening, {self._id: self._receive}).result()
 
-    def submit(self, frame: frames.ClientFrame) -> None:
+    @property
+    def is_full(self) -> bool:
+        return self.queued_commands >= MAX_QUEUED_COMMANDS or self.queued_bytes >= MAX_QUEUED_BYTES
+
+    def submit(self, frame: frames.ClientFrame, cost: int = 0) -> None:
         """Queue a command. An unreadable frame is queued too, so that its error is in order."""
-        command = Command(self._engine.core.new_ids().start, frame)
+        command = Command(self._engine.core.new_ids().start, frame, cost)
         try:
             state = self._transcript, self._last_role, self._is_first()
             prepare(command, self._engine, self._opening, *state)
@@ -105,6 +110,8 @@ class StreamProcessor:
         except Exception as error:
             command.fail(error)
         with self._lock:
+            self.queued_commands += 1
+            self.queued_bytes += cost
             self.queued_tokens += command.queued_tokens
             self._queue.append(command)
             self._dispatch()
@@ -314,18 +321,18 @@ class StreamProcessor:
                 self._refuse(command, frame.error)
             case messages.Done():
                 self.position, self.evicted = output.position, output.evicted_tokens
-                self.queued_tokens -= command.queued_tokens
                 if self._recall is not None:
                     self._recall.answered(command, output.position)
-                self._reply(command, self._done(frame, output))
+                self._reply(command, self._done(command, output))
         return True
 
-    def _done(self, frame: object, output: messages.Done) -> Frame:
-        if isinstance(frame, frames.UnpinFrame):
+    def _done(self, command: Command, output: messages.Done) -> Frame:
+        if isinstance(command.frame, frames.UnpinFrame):
             return {"type": "unpinned", **self._status()}
-        if isinstance(frame, frames.RewindFrame):
+        if isinstance(command.frame, frames.RewindFrame):
             return {"type": "rewound", **self._status()}
-        reply: Frame = {"type": "appended", **self._status(), "queued_tokens": self.queued_tokens}
+        behind = self.queued_tokens - command.queued_tokens
+        reply: Frame = {"type": "appended", **self._status(), "queued_tokens": behind}
         if output.logprobs is not None:
             reply["logprobs"] = [each and max(each, LOWEST_LOGPROB) for each in output.logprobs]
         return reply
@@ -338,6 +345,10 @@ class StreamProcessor:
         }
 
     def _reply(self, command: Command, reply: Frame) -> None:
+        if reply["type"] not in ("token", "tool_call"):
+            self.queued_commands -= 1
+            self.queued_bytes -= command.cost
+            self.queued_tokens -= command.queued_tokens
         if command.id is not None:
             reply["id"] = command.id
         self._listener(reply)
@@ -345,8 +356,7 @@ class StreamProcessor:
     def _refuse(self, command: Command, error: RingserveError) -> None:
         if command.reply is not None:  # the core may hold its grammar
             self._engine.core.send(messages.Abort([command.core_id]))
-        self.queued_tokens -= command.queued_tokens
-        self._listener(error_reply(error, command.id))
+        self._reply(command, error_reply(error))
 
     def _shut(self, error: RingserveError) -> None:
         """Answer each command that is left with the error, but for a close after a failure."""

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from ringserve.errors import OverloadedError, RequestError, RingserveError
 from ringserve.protocol.json_checks import expectations
@@ -51,14 +51,6 @@ def error_body(error: RingserveError) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-class _ErrorResponse(JSONResponse):
-    refusal: str | None = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope.setdefault("state", {})[REFUSAL] = self.refusal
-        await super().__call__(scope, receive, send)
-
-
 def refusal_reason(error: RingserveError) -> str | None:
     """Why there was no room for work that may be retried, as the metrics name it."""
     if not isinstance(error, RequestError) or error_status(error) not in (429, 503):
@@ -66,10 +58,11 @@ def refusal_reason(error: RingserveError) -> str | None:
     return error.reason if isinstance(error, OverloadedError) else error.code
 
 
-def error_response(error: RingserveError) -> JSONResponse:
-    response = _ErrorResponse(error_body(error), error_status(error))
-    response.refusal = refusal_reason(error)
-    if response.refusal is not None:
+def error_response(error: RingserveError, scope: Scope | None = None) -> JSONResponse:
+    response = JSONResponse(error_body(error), error_status(error))
+    if (reason := refusal_reason(error)) is not None:
+        if scope is not None:
+            scope["state"][REFUSAL] = reason
         seconds = error.retry_after if isinstance(error, OverloadedError) else 1
         response.headers["Retry-After"] = str(max(1, math.ceil(seconds)))
     elif response.status_code == 401:
@@ -91,8 +84,8 @@ def invalid_field(problems: Sequence[Mapping[str, Any]], names: frozenset[str]) 
 
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RingserveError)
-    async def refused(_: Request, error: RingserveError) -> JSONResponse:
-        return error_response(error)
+    async def refused(request: Request, error: RingserveError) -> JSONResponse:
+        return error_response(error, request.scope)
 
     @app.exception_handler(RequestValidationError)
     async def invalid_parameter(_: Request, error: RequestValidationError) -> JSONResponse:

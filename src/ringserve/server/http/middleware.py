@@ -8,6 +8,7 @@ import logging
 import re
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -28,46 +29,46 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:=/+-]{1,128}")
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Wiped:
     """Has every request wiped once it ends, since even a URL may hold something."""
 
-    def __init__(self, app: ASGIApp, wiper: Wiper) -> None:
-        self._app = app
-        self._wiper = wiper
+    app: ASGIApp
+    wiper: Wiper
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope.setdefault("state", {})
         state["witness"] = witness = _Witness()
         with state[LIFETIME].held() if LIFETIME in state else contextlib.nullcontext():
             try:
-                await self._app(scope, receive, send)
+                await self.app(scope, receive, send)
             finally:
                 if scope["type"] == "http":  # a WebSocket's scope lives as long as its connection
-                    self._wiper.wipe_soon(witness)
+                    self.wiper.wipe_soon(witness)
 
 
 class _Witness:
     """Lives as long as a request's scope, to which a weak reference cannot be made."""
 
 
+@dataclass
 class CountRefusals:
     """Counts the work that is turned away with a 429 or a 503."""
 
-    def __init__(self, app: ASGIApp, count: Callable[[str], None]) -> None:
-        self._app = app
-        self._count = count
+    app: ASGIApp
+    count: Callable[[str], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        await self.app(scope, receive, send)
         if (reason := scope["state"].get(REFUSAL)) and not is_open(scope):
-            self._count(reason)
+            self.count(reason)
 
 
+@dataclass
 class RequestIds:
     """Names each reply, and turns a fault in a route into a 500 that carries the name."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = Headers(scope=scope).get("x-request-id", "")
@@ -91,7 +92,7 @@ class RequestIds:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            await self.app(scope, receive, send_with_id)
         except Exception:
             logger.exception("Fault %s", own_id)
             if not started:
@@ -99,62 +100,50 @@ class RequestIds:
                 await refuse(error, scope, receive, send_with_id)
 
 
+@dataclass
 class SiteCheck:
     """Keeps other sites' pages away, which a browser would let reach a local server."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app = app
-        self._access = access
+    app: ASGIApp
+    access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not self._access.allows_host(host):
+        if not self.access.allows_host(host):
             message = "This server does not answer to that Host. Add it to --allowed-hosts."
             await refuse(HttpError(403, message, code="host_not_allowed"), scope, receive, send)
-        elif origin is not None and not self._access.allows_origin(origin, host):
+        elif origin is not None and not self.access.allows_origin(origin, host):
             message = "Pages of that Origin may not call this server. Add it to --allowed-origins."
             await refuse(HttpError(403, message, code="origin_not_allowed"), scope, receive, send)
         else:
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
 
 
+@dataclass
 class KeyCheck:
-    """Denies by default, and leaves the key's identity in `request.state.owner`."""
+    """Denies by default, and leaves the key's name in `request.state.owner`.
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app = app
-        self._access = access
+    It holds each key to its number of requests at once. Listing and erasing are always free.
+    """
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        owner = header_owner(self._access, scope)
-        if owner is not None:
-            scope["state"]["owner"] = owner
-        elif not is_open(scope):
-            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-            await refuse(HttpError(401, message, code="invalid_api_key"), scope, receive, send)
-            return
-        await self._app(scope, receive, send)
-
-
-class KeyLimit:
-    """Holds each key to its number of requests at once. Listing and erasing are always free."""
-
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app = app
-        self._access = access
+    app: ASGIApp
+    access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or is_open(scope):
-            await self._app(scope, receive, send)
-            return
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._access.request_of(scope["state"]["owner"]))
+                if (owner := header_owner(self.access, scope)) is not None:
+                    scope["state"]["owner"] = owner
+                    if scope.get("method") == "POST" and not is_open(scope):
+                        stack.enter_context(self.access.request_of(owner))
+                elif not is_open(scope):
+                    message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+                    raise HttpError(401, message, code="invalid_api_key")
             except HttpError as refusal:
                 await refuse(refusal, scope, receive, send)
-                return
-            await self._app(scope, receive, send)
+            else:
+                await self.app(scope, receive, send)
 
 
 def header_owner(access: Access, scope: Scope) -> str | None:
@@ -174,4 +163,4 @@ async def refuse(error: RingserveError, scope: Scope, receive: Receive, send: Se
     if scope["type"] == "websocket":
         await send({"type": "websocket.close"})  # before the handshake, this is a 403
     else:
-        await error_response(error)(scope, receive, send)
+        await error_response(error, scope)(scope, receive, send)

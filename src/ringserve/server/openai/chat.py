@@ -7,44 +7,22 @@ from ringserve.errors import RequestError
 from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
 from ringserve.scheduling.prefixes import Scope
-from ringserve.server.openai.job import Caller, CompletionJob, Job, Piece, Writer
-from ringserve.server.openai.params import (
-    engine_request,
-    length_check,
-    sampling_params,
-    score_writer,
-    structured_outputs,
-    truncated,
-)
+from ringserve.server.openai.job import ChoicesJob, Piece
+from ringserve.server.openai.params import Caller, RequestBuilder
 from ringserve.server.openai.schemas import ChatBody, ToolChoice
-from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.openai.tokenization import chat_prompt
 from ringserve.server.service import Service
-from ringserve.text.replies import (
-    CallArguments,
-    CallStart,
-    Content,
-    Event,
-    Reasoning,
-    ReplyPlan,
-    ToolCall,
-)
+from ringserve.text.events import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
+from ringserve.text.replies import ReplyPlan
 from ringserve.text.tools import Tool, check_tools
 
 _MESSAGE_NULLS = dict.fromkeys(("refusal", "reasoning", "annotations", "audio", "function_call"))
-_PROMPT_NULLS = dict.fromkeys(("prompt_logprobs", "prompt_token_ids", "prompt_text"))
 
 
-def start_chat(service: Service, body: ChatBody, caller: Caller) -> Job:
-    request, plan = chat_request(service, body, caller, stream_calls=body.stream)
-    writer = _ChatWriter(request, body, score_writer(service, body))
-    return CompletionJob(service, body, caller, [writer], plan)
-
-
-def chat_request(
-    service: Service, body: ChatBody, caller: Caller, *, stream_calls: bool
-) -> tuple[Request, ReplyPlan]:
+def chat_request(builder: RequestBuilder, stream_calls: bool) -> tuple[Request, ReplyPlan]:
     """What the engine is asked for a conversation, by this route or by `/v1/responses`."""
+    service, body, caller = builder.service, builder.body, builder.caller
+    assert isinstance(body, ChatBody)
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -53,27 +31,23 @@ def chat_request(
     if body.tool_choice == "none" and service.settings.hides_unusable_tools:
         body.tools = None
     scope = Scope(caller.owner, body.cache_salt, body.user, caller.connection)
-    prompt = chat_prompt(service, body, body.messages, length_check(service, body), scope)
+    prompt = chat_prompt(service, body, body.messages, builder.check_length, scope)
     tools, tool_choice = _allowed_tools(body)
-    token_ids = truncated(service, body, prompt.token_ids)
-    plan = service.engine.inputs.plan_reply(
+    token_ids = builder.truncated(prompt.token_ids)
+    plan = builder.plan(
         token_ids,
         tools=tools,
         tool_choice=tool_choice,
-        response_format=body.response_format,
-        structured_outputs=structured_outputs(body),
         parallel_tool_calls=body.parallel_tool_calls,
         stream_calls=stream_calls,
     )
     logprobs = body.top_logprobs if body.logprobs else None
-    params = sampling_params(
-        service, body, len(token_ids), max_tokens=body.max_tokens, logprobs=logprobs
-    )
+    request = builder.request(token_ids, plan, max_tokens=body.max_tokens, logprobs=logprobs)
     pinned = prompt.pinned_tokens
     if body.truncation_side == "left":
         pinned -= len(prompt.token_ids) - len(token_ids)
-    pinned = max(0, min(pinned, len(token_ids)))
-    return engine_request(body, caller, token_ids, plan.apply(params), pinned), plan
+    request.pinned_tokens = max(0, min(pinned, len(token_ids)))
+    return request, plan
 
 
 def _allowed_tools(body: ChatBody) -> tuple[list[Tool] | None, ToolChoice | None]:
@@ -90,22 +64,23 @@ def _allowed_tools(body: ChatBody) -> tuple[list[Tool] | None, ToolChoice | None
     raise RequestError("allowed_tools must list some of the request's tools.", param="tool_choice")
 
 
-class _ChatWriter(Writer):
+class ChatJob(ChoicesJob):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    reply_nulls = dict.fromkeys(("prompt_logprobs", "prompt_token_ids", "prompt_text"))
 
-    def __init__(self, request: Request, body: ChatBody, scores: ScoreWriter) -> None:
-        super().__init__(request, repeats=int(body.return_token_ids))
+    def __init__(self, service: Service, body: ChatBody, caller: Caller) -> None:
+        builder = RequestBuilder(service, body, caller)
+        request, plan = chat_request(builder, stream_calls=body.stream)
+        super().__init__(builder, [request], plan, repeats=int(body.return_token_ids))
         self._body = body
-        self._scores = scores
+        self._scores = builder.score_writer()
         self._calls = [0] * body.n
-        # What is said of the prompt stands beside the choices, once.
-        self._about_prompt: dict[str, Any] = {}
         if body.prompt_logprobs is not None:
-            self._about_prompt["prompt_logprobs"] = [None]
+            self._notes["prompt_logprobs"] = [None]
         if body.return_token_ids:
-            self._about_prompt["prompt_token_ids"] = list(request.prompt_token_ids)
+            self._notes["prompt_token_ids"] = list(request.prompt_token_ids)
 
     def opening(self) -> Iterator[Piece]:
         for index in range(self._body.n):
@@ -113,7 +88,7 @@ class _ChatWriter(Writer):
 
     def pieces(self, delta: Delta) -> Iterator[Piece]:
         if delta.prompt_scores:
-            self._about_prompt["prompt_logprobs"] += self._scores.prompt(delta.prompt_scores)
+            self._notes["prompt_logprobs"] += self._scores.prompt(delta.prompt_scores)
         extra: dict[str, Any] = {}
         if self._body.logprobs:
             extra["logprobs"] = self._scores.chat(delta.tokens)
@@ -126,22 +101,13 @@ class _ChatWriter(Writer):
             piece = _piece(delta.index, change)
             yield piece | extra if extra else piece
 
-    def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
-        chunk = super().chunk(envelope, piece)
-        if self._about_prompt:
-            chunk |= self._about_prompt
-            self._about_prompt = {}
-        return chunk
-
-    def whole(self, choices: list[Piece]) -> dict[str, Any]:
-        for choice in choices:
-            message = _MESSAGE_NULLS | choice.pop("delta")
-            for call in message.get("tool_calls", ()):
-                del call["index"]
-            if "tool_calls" in message and not message["content"]:
-                message["content"] = None
-            choice["message"] = message
-        return {"choices": choices} | _PROMPT_NULLS | self._about_prompt
+    def whole_choice(self, joined: Piece) -> Piece:
+        message = _MESSAGE_NULLS | joined.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        if "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        return joined | {"message": message}
 
     def _change(self, index: int, events: Sequence[Event]) -> dict[str, Any]:
         change: dict[str, Any] = {}

@@ -1,102 +1,100 @@
 """`/v1/completions`."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 from ringserve.errors import RequestError
 from ringserve.frontend.outputs import Delta
-from ringserve.request import Request
 from ringserve.server.http.limits import MAX_TOTAL_CHOICES
-from ringserve.server.openai.job import Caller, CompletionJob, Job, Piece, Writer
-from ringserve.server.openai.params import (
-    engine_request,
-    length_check,
-    sampling_params,
-    score_writer,
-    structured_outputs,
-    truncated,
-)
+from ringserve.server.openai.job import ChoicesJob, Piece
+from ringserve.server.openai.params import Caller, RequestBuilder
 from ringserve.server.openai.schemas import CompletionBody
-from ringserve.server.openai.scores import ScoreWriter
 from ringserve.server.service import Service
 from ringserve.step import ScoredToken
+from ringserve.text.replies import ReplyPlan
 
-DEFAULT_MAX_TOKENS = 16
+Prompt = str | list[int]
 
-
-def start_completion(service: Service, body: CompletionBody, caller: Caller) -> Job:
-    service.check_model(body.model)
-    tokenizer = service.engine.tokenizer
-    prompts = _prompts(body)
-    limit = min(MAX_TOTAL_CHOICES, service.engine.config.max_num_queued_reqs)
-    if len(prompts) > 1 and len(prompts) * body.n > limit:
-        raise RequestError(f"The number of prompts times n may be at most {limit}.", param="prompt")
-    plan = service.engine.inputs.plan_reply(
-        None, response_format=body.response_format, structured_outputs=structured_outputs(body)
-    )
-    # The engine scores a prompt once, for `echo` and `prompt_logprobs` together.
-    wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    chosen = {
-        "max_tokens": body.max_tokens
-        if "max_tokens" in body.model_fields_set
-        else DEFAULT_MAX_TOKENS,
-        "logprobs": body.logprobs,
-        "prompt_logprobs": max((count for count in wanted if count is not None), default=None),
-    }
-    writers, new_scores = [], partial(score_writer, service, body)
-    for number, prompt in enumerate(prompts):
-        if isinstance(prompt, str):
-            check = length_check(service, body)
-            whole = service.engine.inputs.prompt(
-                prompt, body.add_special_tokens, check_length=check
-            )
-        else:
-            whole = array("i", prompt)
-        token_ids = truncated(service, body, whole)
-        params = plan.apply(sampling_params(service, body, len(token_ids), **chosen))
-        echo = ""
-        if body.echo:
-            verbatim = isinstance(prompt, str) and len(token_ids) == len(whole)
-            echo = str(prompt) if verbatim else tokenizer.decode(token_ids, False)
-        request = engine_request(body, caller, token_ids, params)
-        writers.append(_CompletionWriter(request, body, new_scores, number * body.n, echo))
-    return CompletionJob(service, body, caller, writers, plan)
+_NO_OUTPUT = {"text": ""} | dict.fromkeys(
+    ("logprobs", "finish_reason", "stop_reason", "prompt_token_ids", "token_ids")
+)
 
 
-def _prompts(body: CompletionBody) -> list[str | list[int]]:
-    prompt = body.prompt
-    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    prompts = cast("list[str | list[int]]", [prompt] if is_one else prompt)
-    # Checked here, since a tokenizer may give an empty text a start token.
-    if not all(prompts):
-        raise RequestError("The prompt is empty. Send at least one token.", param="prompt")
-    return prompts
-
-
-class _CompletionWriter(Writer):
+class CompletionJob(ChoicesJob):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def __init__(self, service: Service, body: CompletionBody, caller: Caller) -> None:
+        service.check_model(body.model)
+        prompts = _prompts(body, min(MAX_TOTAL_CHOICES, service.engine.config.max_num_queued_reqs))
+        builder = RequestBuilder(service, body, caller)
+        plan = builder.plan(None)
+        self._writers = [
+            _PromptWriter(builder, body, plan, prompt, number * body.n)
+            for number, prompt in enumerate(prompts)
+        ]
+        repeats = body.n * (body.echo + body.return_token_ids)
+        super().__init__(builder, [writer.request for writer in self._writers], plan, repeats)
+
+    def opening(self) -> Iterator[Piece]:
+        for writer in self._writers:
+            yield from writer.opening()
+
+    def pieces(self, delta: Delta) -> Iterator[Piece]:
+        return self._writers[delta.request].pieces(delta)
+
+    def whole_choice(self, joined: Piece) -> Piece:
+        return {"prompt_logprobs": None} | joined
+
+
+def _prompts(body: CompletionBody, limit: int) -> list[Prompt]:
+    prompt = body.prompt
+    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts = cast("list[Prompt]", [prompt] if is_one else prompt)
+    # Checked here, since a tokenizer may give an empty text a start token.
+    if not all(prompts):
+        raise RequestError("The prompt is empty. Send at least one token.", param="prompt")
+    if len(prompts) > 1 and len(prompts) * body.n > limit:
+        raise RequestError(f"The number of prompts times n may be at most {limit}.", param="prompt")
+    return prompts
+
+
+class _PromptWriter:
+    """One prompt's request, and the pieces of its choices."""
+
     def __init__(
         self,
-        request: Request,
+        builder: RequestBuilder,
         body: CompletionBody,
-        new_scores: Callable[[], ScoreWriter],
+        plan: ReplyPlan,
+        prompt: Prompt,
         first_index: int,
-        echo: str,
     ) -> None:
-        super().__init__(request, body.n * (body.echo + body.return_token_ids))
+        engine = builder.service.engine
+        if isinstance(prompt, str):
+            special, check = body.add_special_tokens, builder.check_length
+            whole = engine.inputs.prompt(prompt, special, check_length=check)
+        else:
+            whole = array("i", prompt)
+        token_ids = builder.truncated(whole)
+        # The engine scores a prompt once, for `echo` and `prompt_logprobs` together.
+        wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        top = max((count for count in wanted if count is not None), default=None)
+        self.request = builder.request(
+            token_ids, plan, max_tokens=body.max_tokens, prompt_logprobs=top
+        )
+        self._echo = ""
+        if body.echo:
+            verbatim = isinstance(prompt, str) and len(token_ids) == len(whole)
+            self._echo = str(prompt) if verbatim else engine.tokenizer.decode(token_ids, False)
         self._body = body
         self._first_index = first_index
-        self._echo = echo
-        self._prompt_scores = new_scores()
-        self._scores = [new_scores() for _ in range(body.n)]
+        self._prompt_scores = builder.score_writer()
+        self._scores = [builder.score_writer() for _ in range(body.n)]
         self._echoes_scores = body.echo and body.logprobs is not None
-        scored = request.params.prompt_logprobs is not None
-        self._scores_to_come = len(request.prompt_token_ids) - 1 if scored else 0
+        self._scores_to_come = 0 if top is None else len(token_ids) - 1
         self._held: list[Delta] = []  # only choice 0 scores the prompt, and others may outrun it
 
     def opening(self) -> Iterator[Piece]:
@@ -117,13 +115,11 @@ class _CompletionWriter(Writer):
         if delta.prompt_scores:
             fields: dict[str, Any] = {}
             if self._echoes_scores:
-                fields["logprobs"] = self._prompt_scores.completion(
-                    _with_top(delta.prompt_scores, body.logprobs)
-                )
+                scores = _with_top(delta.prompt_scores, body.logprobs)
+                fields["logprobs"] = self._prompt_scores.completion(scores)
             if body.prompt_logprobs is not None:
-                fields["prompt_logprobs"] = self._prompt_scores.prompt(
-                    _with_top(delta.prompt_scores, body.prompt_logprobs)
-                )
+                scores = _with_top(delta.prompt_scores, body.prompt_logprobs)
+                fields["prompt_logprobs"] = self._prompt_scores.prompt(scores)
             yield from self._for_every_choice(fields)
             self._scores_to_come -= len(delta.prompt_scores)
         if delta.tokens or delta.text or delta.finish_reason:
@@ -131,9 +127,6 @@ class _CompletionWriter(Writer):
         if not self._scores_to_come:
             held, self._held = self._held, []
             yield from map(self._output, held)
-
-    def whole(self, choices: list[Piece]) -> dict[str, Any]:
-        return {"choices": [{"prompt_logprobs": None} | choice for choice in choices]}
 
     def _output(self, delta: Delta) -> Piece:
         body = self._body
@@ -155,15 +148,7 @@ class _CompletionWriter(Writer):
                 yield self._piece(index) | fields
 
     def _piece(self, index: int) -> Piece:
-        return {
-            "index": self._first_index + index,
-            "text": "",
-            "logprobs": None,
-            "finish_reason": None,
-            "stop_reason": None,
-            "prompt_token_ids": None,
-            "token_ids": None,
-        }
+        return {"index": self._first_index + index, **_NO_OUTPUT}
 
 
 def _with_top(scores: Sequence[ScoredToken], count: int | None) -> list[ScoredToken]:

@@ -7,7 +7,6 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, ClassVar
 
@@ -16,7 +15,8 @@ from ringserve.frontend.outputs import Delta
 from ringserve.request import Request
 from ringserve.server.http.errors import error_body
 from ringserve.server.http.limits import MAX_REPLY_ENTRIES
-from ringserve.server.openai.schemas import GenerationBody, StreamOptions
+from ringserve.server.openai.params import RequestBuilder
+from ringserve.server.openai.schemas import StreamOptions
 from ringserve.server.service import Service
 from ringserve.text.replies import ReplyPlan
 
@@ -27,43 +27,6 @@ _TEXT_KEYS = ("text", "content", "reasoning", "reasoning_content")
 # vLLM sends these as null, and the `openai` client raises on reading one that is absent.
 _REPLY_NULLS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 _CHOICE_NULLS = dict.fromkeys(("stop_reason", "token_ids"))
-
-
-@dataclass(frozen=True)
-class Caller:
-    owner: str
-    request_id: str
-    connection: str | None = None  # a socket, which has a cache of its own
-
-
-class Writer(ABC):
-    """Turns the deltas of one prompt into pieces."""
-
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, request: Request, repeats: int) -> None:
-        """The reply `repeats` the prompt so many times, as text or as ids."""
-        self.request = request
-        self.repeated_tokens = repeats * len(request.prompt_token_ids)
-
-    @abstractmethod
-    def opening(self) -> Iterator[Piece]:
-        """The pieces that come before any delta."""
-
-    @abstractmethod
-    def pieces(self, delta: Delta) -> Iterator[Piece]: ...
-
-    def chunk(self, envelope: dict[str, Any], piece: Piece) -> dict[str, Any]:
-        """The chunk that carries a piece."""
-        chunk = envelope.copy()
-        chunk["choices"] = (piece,)
-        return chunk
-
-    def whole(self, choices: list[Piece]) -> dict[str, Any]:
-        """The fields of a whole reply, from each choice's joined pieces."""
-        return {"choices": choices}
 
 
 class Job(ABC):
@@ -77,8 +40,12 @@ class Job(ABC):
         self, service: Service, requests: Sequence[Request], plan: ReplyPlan, streamed: bool
     ) -> None:
         self.streamed = streamed
-        self._warnings = {"warnings": list(plan.warnings)} if plan.warnings else {}
-        self._usage = _Usage(sum(len(request.prompt_token_ids) for request in requests))
+        # What is said once: beside a whole reply's choices, or in the first chunk.
+        self._notes: dict[str, Any] = {"warnings": list(plan.warnings)} if plan.warnings else {}
+        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        self._completion_tokens = self._reasoning_tokens = 0
+        self._cached: dict[int, int] = {}  # by request
+        self._evicted: dict[tuple[int, int], int] = {}  # by request and choice
         self._queue = service.engine.new_queue()
         try:
             for request in requests:
@@ -88,7 +55,14 @@ class Job(ABC):
             raise
 
     def usage(self) -> dict[str, Any]:
-        return self._usage.describe()
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "evicted_tokens": sum(self._evicted.values()),
+        }
 
     def cancel(self) -> None:
         self._queue.cancel()
@@ -104,24 +78,35 @@ class Job(ABC):
     def failure(self, error: RingserveError) -> list[dict[str, Any]]:
         """The events that end a streamed reply early."""
 
+    def _count(self, delta: Delta) -> None:
+        self._completion_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
+        if delta.index == 0:
+            self._cached[delta.request] = delta.cached_tokens
+        if delta.evicted_tokens:
+            self._evicted[delta.request, delta.index] = delta.evicted_tokens
 
-class CompletionJob(Job):
+
+class ChoicesJob(Job):
+    """What chat and completions share: a reply with choices, which are streamed in pieces."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    reply_nulls: ClassVar[dict[str, None]] = {}
+
     def __init__(
-        self,
-        service: Service,
-        body: GenerationBody,
-        caller: Caller,
-        writers: Sequence[Writer],
-        plan: ReplyPlan,
+        self, builder: RequestBuilder, requests: Sequence[Request], plan: ReplyPlan, repeats: int
     ) -> None:
+        """The reply `repeats` each prompt so many times, as text or as ids."""
+        service, body = builder.service, builder.body
         if body.stream_options and not body.stream:
             raise RequestError("stream_options needs stream to be true.", param="stream_options")
         if body.stream and body.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs needs stream to be false.", param="prompt_logprobs")
-        self.entries = sum(writer.repeated_tokens for writer in writers)
+        self.entries = repeats * sum(len(request.prompt_token_ids) for request in requests)
         if not body.stream:
-            certain = sum(_certain_entries(writer.request) for writer in writers)
-            _check_entries(self.entries + certain)
+            _check_entries(self.entries + sum(map(_certain_entries, requests)))
         elif body.return_token_ids and self.entries > MAX_REPLY_ENTRIES:
             raise RequestError(  # they go in one event, which is encoded on the loop
                 f"return_token_ids may repeat {MAX_REPLY_ENTRIES} of the prompt's tokens. "
@@ -132,45 +117,56 @@ class CompletionJob(Job):
         self._options = body.stream_options or StreamOptions()
         if service.settings.forces_usage:
             self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
-        self._writers = writers
-        self._envelope = {
-            "id": f"{writers[0].id_prefix}-{body.request_id or caller.request_id}",
-            "object": writers[0].chunk_object if body.stream else writers[0].whole_object,
+        self._requests = requests
+        self._envelope: dict[str, Any] = {
+            "id": f"{self.id_prefix}-{body.request_id or builder.caller.request_id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.settings.model_names[0],
         }
-        super().__init__(service, [writer.request for writer in writers], plan, body.stream)
+        super().__init__(service, requests, plan, body.stream)
+
+    @abstractmethod
+    def opening(self) -> Iterator[Piece]:
+        """The pieces that come before any delta."""
+
+    @abstractmethod
+    def pieces(self, delta: Delta) -> Iterator[Piece]: ...
+
+    @abstractmethod
+    def whole_choice(self, joined: Piece) -> Piece: ...
 
     def failure(self, error: RingserveError) -> list[dict[str, Any]]:
         return [error_body(error)]
 
     async def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
-        options, warnings, writer = self._options, self._warnings, self._writers[0]
-        async for pieces in self._pieces():
+        options, notes = self._options, self._notes
+        async for pieces in self._ready_pieces():
             chunks = []
             for piece in pieces:
-                chunks.append(chunk := writer.chunk(self._envelope, piece))
+                chunks.append(chunk := self._envelope.copy())
+                chunk["choices"] = (piece,)
                 if options.include_usage:
                     chunk["usage"] = self.usage() if options.continuous_usage_stats else None
             if chunks:
-                chunks[0] |= warnings
-                warnings = {}
+                chunks[0] |= notes
+                notes = {}
                 yield chunks
         if options.include_usage:
             yield [self._envelope | {"choices": [], "usage": self.usage()}]
 
     async def whole(self) -> dict[str, Any]:
         choices: dict[int, Piece] = {}
-        async for pieces in self._pieces():
+        async for pieces in self._ready_pieces():
             for piece in pieces:
                 _join(choices.setdefault(piece["index"], {}), piece)
-        fields = self._writers[0].whole([_CHOICE_NULLS | choices[at] for at in sorted(choices)])
-        return self._envelope | _REPLY_NULLS | fields | self._warnings | {"usage": self.usage()}
+        listed = [self.whole_choice(_CHOICE_NULLS | choices[at]) for at in sorted(choices)]
+        fields = self.reply_nulls | self._notes | {"choices": listed, "usage": self.usage()}
+        return self._envelope | _REPLY_NULLS | fields
 
-    async def _pieces(self) -> AsyncIterator[Iterator[Piece]]:
+    async def _ready_pieces(self) -> AsyncIterator[Iterator[Piece]]:
         """The pieces that are ready, a few at a time, since a backlog must share the event loop."""
-        pieces: Iterator[Piece] = chain.from_iterable(each.opening() for each in self._writers)
-        batches, turns = self._queue.batches(), 0
+        pieces, batches, turns = self.opening(), self._queue.batches(), 0
         while True:
             for first in pieces:
                 if turns:
@@ -183,39 +179,12 @@ class CompletionJob(Job):
             turns = len(deltas) >= _PIECES_PER_TURN  # a full batch has more behind it
 
     def _write(self, delta: Delta) -> Iterator[Piece]:
-        writer = self._writers[delta.request]
-        self._usage.add(delta)
+        self._count(delta)
         if not self.streamed:
-            self.entries += _entries(writer.request, len(delta.prompt_scores), len(delta.tokens))
+            request = self._requests[delta.request]
+            self.entries += _entries(request, len(delta.prompt_scores), len(delta.tokens))
             _check_entries(self.entries)
-        return writer.pieces(delta)
-
-
-class _Usage:
-    def __init__(self, prompt_tokens: int) -> None:
-        self._prompt_tokens = prompt_tokens
-        self._completion_tokens = 0
-        self._reasoning_tokens = 0
-        self._cached: dict[int, int] = {}
-        self._evicted: dict[tuple[int, int], int] = {}
-
-    def add(self, delta: Delta) -> None:
-        self._completion_tokens += len(delta.tokens)
-        self._reasoning_tokens += delta.reasoning_tokens
-        if delta.index == 0:
-            self._cached[delta.request] = delta.cached_tokens
-        if delta.evicted_tokens:
-            self._evicted[delta.request, delta.index] = delta.evicted_tokens
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "evicted_tokens": sum(self._evicted.values()),
-        }
+        return self.pieces(delta)
 
 
 def _join(whole: dict[str, Any], piece: dict[str, Any]) -> None:

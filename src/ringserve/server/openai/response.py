@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 from ringserve.errors import EngineError, RingserveError
 from ringserve.server.http.body import Schema, parse_body, read_body
 from ringserve.server.http.budget import Share
-from ringserve.server.openai.job import Caller, Job
+from ringserve.server.openai.job import Job
+from ringserve.server.openai.params import Caller
 from ringserve.server.service import Service, shutting_down
 
 _EVENT_HEADERS = [

@@ -10,8 +10,8 @@ from fastapi.responses import PlainTextResponse
 from ringserve import __version__
 from ringserve.server.http.body import Schema, parse_body, read_body
 from ringserve.server.http.openapi import takes
-from ringserve.server.openai.chat import start_chat
-from ringserve.server.openai.completions import start_completion
+from ringserve.server.openai.chat import ChatJob
+from ringserve.server.openai.completions import CompletionJob
 from ringserve.server.openai.response import CompletionResponse, json_bytes
 from ringserve.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ringserve.server.openai.tokenization import detokenize, tokenize
@@ -27,12 +27,12 @@ def model_routes(service: Service) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=takes(ChatBody, streams=True))
     async def chat_completions() -> Response:
         """Answer a conversation."""
-        return CompletionResponse(service, ChatBody, start_chat)
+        return CompletionResponse(service, ChatBody, ChatJob)
 
     @router.post("/v1/completions", openapi_extra=takes(CompletionBody, streams=True))
     async def completions() -> Response:
         """Continue or score one or more prompts."""
-        return CompletionResponse(service, CompletionBody, start_completion)
+        return CompletionResponse(service, CompletionBody, CompletionJob)
 
     async def answer(
         request: Request, schema: type[Schema], work: Callable[[Service, Schema], dict[str, Any]]

@@ -134,7 +134,7 @@ class GenerationBody(SamplingFields, Body):
 
 
 class CompletionBody(GenerationBody):
-    meaningful_nulls = ("max_tokens",)  # to the end of the context, where the default is 16
+    meaningful_nulls = ("max_tokens",)  # to the end of the context
 
     prompt: (
         str
@@ -142,6 +142,7 @@ class CompletionBody(GenerationBody):
         | Annotated[Strings, Field(max_length=limits.MAX_PROMPTS)]
         | Annotated[list[TokenIds], Field(max_length=limits.MAX_PROMPTS, fail_fast=True)]
     )
+    max_tokens: int | None = 16
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -237,15 +238,7 @@ class DetokenizeBody(Body):
 
 
 BODIES = (CompletionBody, ChatBody, ResponseBody, TokenizeBody, DetokenizeBody)
+_PARTS = (Message, StreamOptions, StructuredOutputs, TextOptions, ReasoningOptions)
 FIELD_NAMES = frozenset(
-    field.alias or name
-    for schema in (
-        *BODIES,
-        Message,
-        StreamOptions,
-        StructuredOutputs,
-        TextOptions,
-        ReasoningOptions,
-    )
-    for name, field in schema.model_fields.items()
+    field.alias or name for each in BODIES + _PARTS for name, field in each.model_fields.items()
 )

@@ -14,8 +14,8 @@ from ringserve.server.http.errors import HttpError
 from ringserve.server.http.limits import MAX_BODY_BYTES, MAX_REPLY_ENTRIES
 from ringserve.server.openai import schemas
 from ringserve.server.openai.chat import chat_request
-from ringserve.server.openai.job import Caller, Job
-from ringserve.server.openai.params import may_roll, score_writer
+from ringserve.server.openai.job import Job
+from ringserve.server.openai.params import Caller, RequestBuilder
 from ringserve.server.openai.responses import items
 from ringserve.server.openai.responses.events import Event, EventWriter, response_id_of
 from ringserve.server.openai.responses.history import StoredResponse, shortened
@@ -38,7 +38,7 @@ class ResponseJob(Job):
     def __init__(self, service: Service, body: schemas.ResponseBody, caller: Caller) -> None:
         self._service, self._body = service, body
         self._scope = Scope(caller.owner, user=body.user, connection=caller.connection)
-        earlier, self._size = self._earlier_messages()
+        earlier, self._size = self._earlier_messages(RequestBuilder(service, body, caller).may_roll)
         given = body.input
         if isinstance(given, str):
             given = [{"role": "user", "content": given}]
@@ -49,7 +49,8 @@ class ResponseJob(Job):
             raise RequestError(message, param="input", code="context_length_exceeded")
         tools, namespaced = items.read_tools(body.tools or ())
         chat = _as_chat(body, self._prompt_messages(), tools)
-        request, plan = chat_request(service, chat, caller, stream_calls=True)
+        builder = RequestBuilder(service, chat, caller)
+        request, plan = chat_request(builder, stream_calls=True)
         if not body.generate:  # one token, which is dropped, has the prompt computed and kept
             request.params = replace(request.params, max_tokens=1, min_tokens=0)
         super().__init__(service, [request], plan, streamed=body.stream)
@@ -58,8 +59,8 @@ class ResponseJob(Job):
         self.is_stored = body.store and service.settings.stores_responses and not on_socket
         self._is_kept = self.is_stored or on_socket
         response = _new_response(service, body, request)
-        response.update(self._warnings, store=self.is_stored)
-        scores = score_writer(service, body) if chat.logprobs else None
+        response.update(self._notes, store=self.is_stored)
+        scores = builder.score_writer() if chat.logprobs else None
         self.id: str = response["id"]
         self._writer = EventWriter(response, namespaced, scores)
         if self._is_kept:  # now, so that an erasure meanwhile finds it
@@ -73,7 +74,7 @@ class ResponseJob(Job):
             for delta in deltas:
                 if not body.generate:
                     delta.tokens, delta.events, delta.reasoning_tokens = [], [], 0
-                self._usage.add(delta)
+                self._count(delta)
                 self.entries += len(delta.tokens) * (1 + body.top_logprobs)
                 if self.entries > MAX_REPLY_ENTRIES:  # even a streamed one ends with its whole text
                     raise RequestError(
@@ -102,7 +103,7 @@ class ResponseJob(Job):
         if self._writer.response["usage"] is None:
             self._service.responses.remove(self._scope, self.id)
 
-    def _earlier_messages(self) -> tuple[list[Message], int]:
+    def _earlier_messages(self, may_roll: bool) -> tuple[list[Message], int]:
         if not (previous_id := self._body.previous_response_id):
             return [], 0
         stored = self._find(previous_id)
@@ -120,7 +121,7 @@ class ResponseJob(Job):
                 code="previous_response_not_found",
             )
         window = self._body.window or self._service.engine.max_model_len
-        return shortened(stored, window if may_roll(self._service, self._body) else None)
+        return shortened(stored, window if may_roll else None)
 
     def _find(self, response_id: str) -> StoredResponse | None:
         """A socket finds its own responses, and those that its key has stored over HTTP."""

@@ -18,7 +18,7 @@ from ringserve.server.http.access import Access
 from ringserve.server.http.body import check_fields, parse_json
 from ringserve.server.http.budget import Share
 from ringserve.server.http.errors import error_body, error_status, refusal_reason
-from ringserve.server.openai.job import Caller
+from ringserve.server.openai.params import Caller
 from ringserve.server.openai.response import encode_event
 from ringserve.server.openai.responses.events import Event
 from ringserve.server.openai.responses.job import ResponseJob
