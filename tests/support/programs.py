@@ -17,8 +17,8 @@ def conda_program(name, package):
     return _program(name, Path("conda", package), "bin", "micromamba", install)
 
 
-def debian_program(name, package):
-    """For one that needs only libc. Unpacked only: installing would start its service."""
+def debian_program(name, package, programs="usr/bin"):
+    """For one that needs only base libraries. Only unpacked: installing would start its service."""
 
     def install(folder):
         (folder / "lists/partial").mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,7 @@ def debian_program(name, package):
             subprocess.run([*apt, *command], cwd=folder, check=True)
         subprocess.run(["dpkg", "--extract", max(folder.glob("*.deb")), folder], check=True)
 
-    return _program(name, Path("debian", package), "usr/bin", "apt-get", install)
+    return _program(name, Path("debian", package), programs, "apt-get", install)
 
 
 def _program(name, package, programs, installer, install):
