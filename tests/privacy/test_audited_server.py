@@ -38,8 +38,8 @@ def bank(tiny_model, certificates, tmp_path_factory):
             shutil.copy(certificates / f"{pair}.{suffix}", folder / f"tls.{suffix}")
 
     def reload(*files):
-        install(*files)
         before = len(records(audit, event="reload"))
+        install(*files)
         server.process.send_signal(signal.SIGHUP)
         return wait_until(lambda: records(audit, event="reload")[before:])[0]
 
@@ -56,6 +56,7 @@ def bank(tiny_model, certificates, tmp_path_factory):
             server=server,
             audit=audit,
             reload=reload,
+            keys=keys,
             api=lambda key, pair="node": Api(server.url, key, verify=trusting(pair)),
             socket=lambda key: Socket(server, key, ssl=trusting()),
             record=lambda **wanted: wait_until(lambda: records(audit, **wanted))[-1],
@@ -144,6 +145,19 @@ def test_sighup_replaces_keys_and_certificates_and_keeps_streams(bank):
                 assert api.get("/v1/models").status_code == 401
             with bank.api("new-key") as api, pytest.raises(httpx.ConnectError):
                 api.get("/health")
+        finally:
+            bank.reload()
+
+
+def test_a_replaced_key_file_counts_without_a_signal(bank):
+    with bank.socket("small-key") as revoked, bank.api("new-key") as api:
+        revoked.open()
+        bank.keys.with_suffix(".new").write_text("branch: new-key")
+        bank.keys.with_suffix(".new").replace(bank.keys)
+        try:
+            assert revoked.receive()["code"] == "erased"
+            assert api.get("/v1/models").status_code == 200
+            assert records(bank.audit, event="reload")[-1]["removed_keys"] == 1
         finally:
             bank.reload()
 

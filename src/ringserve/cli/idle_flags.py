@@ -69,7 +69,7 @@ _REASONS = {
         show-hidden-metrics-for-version= kv-cache-metrics kv-cache-metrics-sample= cudagraph-metrics
         custom-histogram-buckets= enable-mfu-metrics enable-server-load-tracking
         enable-layerwise-nvtx-tracing""",
-    "SIGHUP reads the TLS files again": "enable-ssl-refresh",
+    "the TLS files are always read again when they change": "enable-ssl-refresh",
     "the API is described at /openapi.json": "enable-offline-docs",
 }
 _ALREADY_SO = "it is so already"

@@ -19,7 +19,7 @@ from ringserve.privacy.promises import WARNING, broken_promises
 from ringserve.request import sampling_overrides
 from ringserve.server.http.access import Access
 from ringserve.server.http.listener import Listener, tls_context
-from ringserve.server.http.reloading import Reloader
+from ringserve.server.http.reloading import Reloader, Source
 from ringserve.server.settings import ServerSettings
 
 _WITHOUT_PREFIX_CACHING = (
@@ -38,10 +38,11 @@ def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     settings = server_settings(args)
     sampling_overrides(config)  # a wrong value is refused before anything starts
-    keys, origins = api_keys(args), allowed_origins(args)
-    listener = Listener(args.host, args.port, _tls(args))
+    keys, origins = Source(lambda: api_keys(args), args.api_key_file), allowed_origins(args)
+    tls = Source(lambda: _tls(args), args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+    listener = Listener(args.host, args.port, tls.value)
     access = Access(
-        keys,
+        keys.value,
         allowed_origins=origins,
         allowed_hosts=joined(args.allowed_hosts),
         loopback=listener.loopback,
@@ -49,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     _protect(config, settings, strict=bool(args.strict_privacy))
     for notice in notices(args):
         _say(f"Note: {notice}")
-    if not (listener.loopback or keys or args.ssl_cert_reqs == 2):
+    if not (listener.loopback or keys.value or args.ssl_cert_reqs == 2):
         _say(f"Warning: anyone who can reach {args.host} may use this server. Set --api-key.")
     configure_logging()
-    reloader = Reloader(access, lambda: api_keys(args), listener, lambda: _tls(args))
+    reloader = Reloader(access, keys, listener, tls)
 
     gc.disable()  # until `settle`: start-up makes many objects, and little garbage
     with ExitStack() as stack:

@@ -111,7 +111,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._service.engine.expire_caches()
-        if self._reloader.is_wanted:
+        if self._reloader.poll():
             self._reload()
         return await super().on_tick(counter) or self._service.engine.failure is not None
 
