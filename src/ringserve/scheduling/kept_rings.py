@@ -32,7 +32,8 @@ class _Source:
     earliest: int  # the shortest prefix that can be continued; older slots are overwritten
     first: int  # the position of tokens[0]
     forgotten: bytes  # the digest of all tokens before that
-    tokens: "array[int]"
+    tokens: "array[int]"  # the sequence's own array, until its ring is kept
+    computed: int  # the position up to which the ring holds them
     kept_at: float = 0.0
 
     @classmethod
@@ -47,12 +48,13 @@ class _Source:
             ring.earliest_resume(written),
             sequence.first_held,
             sequence.forgotten.digest(),
-            sequence.tokens(0, computed),
+            sequence.held_tokens,
+            computed,
         )
 
     def match(self, sequence: Sequence, most: int) -> int:
         """How many of the sequence's tokens it can supply, if those that it forgot are the same."""
-        first, earliest = self.first, self.earliest
+        first, earliest, most = self.first, self.earliest, min(most, self.computed)
         glance = max(first, earliest - _GLANCE)
         if sequence.tokens(glance, earliest) != self.tokens[glance - first : earliest - first]:
             return 0
@@ -84,6 +86,7 @@ class KeptRings:
         source = _Source.of(sequence)
         if sequence.num_computed < max(1, source.earliest):
             return
+        source.tokens = sequence.tokens(0, source.computed)
         # The sequence's own ring is left without blocks, so that releasing it frees nothing.
         ended, source.ring = source.ring, Ring(self._pool, source.ring.layout, source.ring.shape)
         source.ring.groups, ended.groups = ended.groups, []

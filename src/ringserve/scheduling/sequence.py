@@ -60,6 +60,11 @@ class Sequence:
         """The position of the oldest token that is not forgotten."""
         return self._first
 
+    @property
+    def held_tokens(self) -> "array[int]":
+        """Those from `first_held` on. This is no copy, so it must be neither changed nor kept."""
+        return self._tokens
+
     def tokens(self, start: int, end: int) -> "array[int]":
         first = self._first
         return self._tokens[start - first if start > first else 0 : end - first]
