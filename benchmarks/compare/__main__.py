@@ -29,7 +29,7 @@ from ringserve.config import EngineConfig
 from ringserve.execution.runner import Runner
 from ringserve.measure.floors import Floors
 from ringserve.measure.speed import floors_of
-from ringserve.measure.workload import WORKS, Sizes, Subject, Work, Workload, percentile
+from ringserve.measure.workload import WORKS, BenchSubject, Sizes, Work, Workload, percentile
 from ringserve.models.checkpoint import resolve_model
 from ringserve.models.config import read_model_config
 from ringserve.text.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ class Comparison:
         self._folder = resolve_model(args.model)
         self._model = read_model_config(self._folder)
         self._workload = Workload(sizes, self._model.vocab_size)
-        self._running: dict[tuple[Setting, bool], Subject] = {}
+        self._running: dict[tuple[Setting, bool], BenchSubject] = {}
         self._floors: dict[Setting, Floors] = {}
 
     def settings(self, work: Work) -> list[Setting]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.compare.settings import OURS, Setting
-from ringserve.measure.workload import Subject, Workload
+from ringserve.measure.workload import BenchSubject, Workload
 
 LENGTHS = (128, 1024, 2048, 3072, 4096, 6144, 8064, 12288, 16384)
 TOKENS = 96  # timed at each length
@@ -15,7 +15,7 @@ Lines = dict[Setting, dict[int, float]]  # milliseconds by length
 
 
 async def time_at_lengths(
-    subjects: dict[Setting, Subject], workload: Workload, trained_context: int
+    subjects: dict[Setting, BenchSubject], workload: Workload, trained_context: int
 ) -> Lines:
     """A peer's line ends with the model's trained context, since it keeps every token."""
     ids = workload.ids(max(LENGTHS), "context")

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ringserve.tool_call import ToolCall as ToolCall
+
 
 @dataclass(frozen=True, slots=True)
 class StreamInfo:
@@ -40,13 +42,6 @@ class Token:
     reasoning: str = ""  # with the server's --reasoning-parser
     logprob: float | None = None
     top_logprobs: Sequence[Mapping[str, Any]] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    id: str  # the `tool_call_id` of the append that carries the result
-    name: str
-    arguments: str  # JSON
 
 
 @dataclass(frozen=True, slots=True)

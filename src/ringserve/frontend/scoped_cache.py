@@ -17,7 +17,7 @@ _ENTRY_BYTES = 4096  # the least that an entry counts for, which also bounds the
 
 
 @dataclass(slots=True)
-class _Entry(Generic[Value]):
+class _Cached(Generic[Value]):
     value: Value
     scope: Scope
     size: int
@@ -34,7 +34,7 @@ class ScopedCache(Generic[Value]):
         self._ttl = ttl
         self._lock = threading.Lock()
         # By owner and connection, then by key, oldest first.
-        self._groups: dict[tuple[str, str | None], dict[str, _Entry[Value]]] = {}
+        self._groups: dict[tuple[str, str | None], dict[str, _Cached[Value]]] = {}
         self._held: Counter[tuple[str, str | None]] = Counter()
         self._size = 0
 
@@ -56,7 +56,7 @@ class ScopedCache(Generic[Value]):
             if not self._remove(group, key) and only_over:
                 return
             entries = self._groups.setdefault(group, {})
-            entries[key] = _Entry(value, scope, size, time.monotonic() + self._ttl)
+            entries[key] = _Cached(value, scope, size, time.monotonic() + self._ttl)
             self._held[group] += size
             self._size += size
             if scope.connection is not None and len(entries) > MAX_PER_CONNECTION:

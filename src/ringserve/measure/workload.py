@@ -35,7 +35,7 @@ class Sizes:
         }[work]
 
 
-class Subject(Protocol):
+class BenchSubject(Protocol):
     """What is timed. It decodes greedily, and ignores stop tokens."""
 
     async def fill(self, token_ids: list[int], ahead: int) -> None:
@@ -58,7 +58,7 @@ class Workload:
         self.sizes = sizes
         self._vocab_size = vocab_size
 
-    async def prepare(self, subject: Subject, work: Work) -> None:
+    async def prepare(self, subject: BenchSubject, work: Work) -> None:
         """Fill the context, and warm up, since a first call of each shape is often slow."""
         sizes = self.sizes
         if work in RING_WORKS:
@@ -70,7 +70,7 @@ class Workload:
             prompts = [self.ids(1, f"warm {n}") for n in range(sizes.batch_size)]
             await subject.complete(prompts, min(2, sizes.output_len))
 
-    async def run(self, subject: Subject, work: Work, round_number: int) -> list[float]:
+    async def run(self, subject: BenchSubject, work: Work, round_number: int) -> list[float]:
         """Seconds between tokens for `decode`; otherwise one number, for the whole work."""
         sizes, name = self.sizes, f"{work} {round_number}"
         if work == "decode":

@@ -87,6 +87,7 @@ def read_moments(cells: Sequence[str]) -> list[float]:
 
 
 def _moment(cell: str, date_format: str) -> float:
+    """strptime reads each date once. It would refuse an elapsed 25:00, and is slow for a clock."""
     text = " ".join(cell.upper().removesuffix("UTC").split())
     if clock := _CLOCK.fullmatch(text):
         date, hour, minute, second, half = clock.groups()

@@ -96,6 +96,7 @@ def _lines(path: Path, file: io.BufferedReader) -> Iterator[str]:
 
 
 def _find_header(path: Path, lines: Iterator[str]) -> _Header:
+    """The headings tell the delimiter. csv.Sniffer fails on files with title lines."""
     lacking = list(_COLUMNS)
     for number, line in enumerate(islice(lines, MAX_TITLE_LINES), 1):
         for delimiter in ",;\t|":

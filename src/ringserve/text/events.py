@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ringserve.tool_call import ToolCall as ToolCall
+
 
 @dataclass(slots=True)
 class Content:
@@ -26,13 +28,6 @@ class CallArguments:
     """More of the JSON of the latest call's arguments."""
 
     text: str
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # a JSON object
 
 
 Event = Content | Reasoning | CallStart | CallArguments | ToolCall
