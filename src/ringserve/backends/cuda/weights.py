@@ -15,20 +15,26 @@ from ringserve.backends.torch.formats import INT8_GROUP, quantize
 from ringserve.errors import StartupError
 
 _SLAB_NUMBERS = 1 << 24  # copied at a time, so that no whole matrix is ever held twice
+# 4-bit columns are padded to whole runs. A run's first half lies in the low bits of its bytes and
+# its second half in the high bits, so a kernel gets two tiles from one load without a shuffle.
+PACKED_RUN = 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceMatrix:
     """The tensors of a layer's experts have one more dimension in front."""
 
-    values: Tensor  # [outputs, inputs]
-    scales: Tensor | None = None  # float32 [groups, outputs]
+    values: Tensor  # [outputs, inputs], or [outputs, columns / 2] in 4 bits
+    scales: Tensor | None = None  # [groups, outputs]
     group: int  # inputs under one scale
     bias: Tensor | None
     # The codes that activations are multiplied as: int8, FP8, or None for plain numbers.
     input_codes: torch.dtype | None = None
     input_scale: float | None = None  # None: one is found for each token and group
     input_bound: float | None = None
+    packed: str | None = None  # "int4" or "fp4"
+    zero_points: Tensor | None = None  # uint8, shaped like the scales
+    input_order: Tensor | None = None  # int32 [columns]; see `QuantizedMatrix`
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -63,7 +69,9 @@ def load_matrix(
     shape = sum(map(len, parts)), parts[0].shape[1]
     biases = None if bias is None else load_vector(device, bias, dtype)
     if encoded := [part for part in parts if isinstance(part, QuantizedMatrix)]:
-        return _load_fp8(device, encoded, shape, biases)
+        if encoded[0].format == "fp8":
+            return _load_fp8(device, encoded, shape, biases)
+        return _load_four_bits(device, encoded, biases, dtype)
     plain = [part for part in parts if not isinstance(part, QuantizedMatrix)]
     if int8:
         return _load_int8(device, plain, shape, biases)
@@ -94,10 +102,7 @@ def _insert(
             for name, tensor in matrix.tensors.items()
         }
         stack = replace(matrix, **empty)
-    if (
-        len({(m.values.dtype, m.group, m.input_codes, not m.input_scale) for m in (stack, matrix)})
-        > 1
-    ):
+    elif _layout(stack, axes=1) != _layout(matrix):
         raise StartupError(
             "The experts of one layer are quantised in different ways, which --backend cuda does "
             "not support; use a checkpoint that treats them alike, or --backend cpu."
@@ -106,6 +111,47 @@ def _insert(
         stack.tensors[name][number] = tensor
     # A token is quantised once for all its experts, so they share their largest static scale.
     return replace(stack, input_scale=max(stack.input_scale or 0, matrix.input_scale or 0) or None)
+
+
+def _layout(matrix: DeviceMatrix, axes: int = 0) -> tuple[object, ...]:
+    """What the experts of a layer must share. A stack has one more axis in front."""
+    tensors = {name: (each.dtype, each.shape[axes:]) for name, each in matrix.tensors.items()}
+    return tensors, matrix.packed, matrix.group, matrix.input_codes, not matrix.input_scale
+
+
+def _load_four_bits(
+    device: Device, parts: list[QuantizedMatrix], bias: Tensor | None, dtype: torch.dtype
+) -> DeviceMatrix:
+    first, outputs = parts[0], sum(map(len, parts))
+    padding = -first.codes.shape[1] % PACKED_RUN
+    columns = first.codes.shape[1] + padding
+    values = device.zeros((outputs, columns // 2), torch.uint8)
+    for rows, slab in _slabs([part.codes for part in parts]):
+        runs = torch.unflatten(pad(slab.to(device.torch_device), (0, padding)), 1, (-1, PACKED_RUN))
+        low, high = runs.chunk(2, dim=2)
+        values[rows] = (low | high << 4).flatten(1)
+    group = first.group if first.scales.shape[1] > 1 else columns
+
+    def by_group(tables: list[HostArray], dtype: torch.dtype) -> Tensor:
+        spare = -(-columns // group) - first.scales.shape[1]
+        return load_vector(device, np.pad(np.concatenate(tables).T, ((0, spare), (0, 0))), dtype)
+
+    zero_points = [part.zero_points for part in parts if part.zero_points is not None]
+    order = None
+    if first.input_order is not None:
+        padded = np.pad(first.input_order, (0, padding), constant_values=-1)
+        order = load_vector(device, padded, torch.int32)
+    # float16 is too narrow for NVFP4's scales.
+    scale_type = dtype if dtype == torch.bfloat16 else torch.float32
+    return DeviceMatrix(
+        values=values,
+        scales=by_group([part.scales for part in parts], scale_type),
+        group=group,
+        bias=bias,
+        packed=first.format,
+        zero_points=by_group(zero_points, torch.uint8) if zero_points else None,
+        input_order=order,
+    )
 
 
 def _load_fp8(

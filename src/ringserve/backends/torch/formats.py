@@ -86,18 +86,13 @@ class Fp8Rows:
         return decode_fp8(self._codes[rows], self._scales[rows]).flatten(1)[:, : self._width]
 
 
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """Two columns to a byte, the even one in the low bits."""
-    pairs = _in_groups(codes, 2)
-    return pairs[..., 0] | pairs[..., 1] << 4
-
-
 class FourBitRows:
     """Some rows of a `QuantizedMatrix`. Its columns keep their order; see `Linear`."""
 
     def __init__(self, matrix: QuantizedMatrix, rows: slice) -> None:
         self._columns, self._group = matrix.codes.shape[1], matrix.group
-        self._pairs = pack_nibbles(torch.tensor(matrix.codes[rows]))
+        pairs = _in_groups(torch.tensor(matrix.codes[rows]).contiguous(), 2)
+        self._pairs = pairs[..., 0] | pairs[..., 1] << 4
         self._scales = torch.tensor(matrix.scales[rows])[..., None]
         self.nbytes = self._pairs.nbytes + self._scales.nbytes
         self._zero_points: Tensor | int = INT4_MIDPOINT if matrix.format == "int4" else 0

@@ -1,4 +1,4 @@
-"""The matmuls that cuBLAS lacks: block scales, int8 groups, FP8 weights alone, and experts."""
+"""The matmuls that cuBLAS lacks: block scales, int8 groups, narrow weights alone, and experts."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringserve.backends.cuda.choices import Tuning
+from ringserve.backends.cuda.kernels.four_bit import four_bit_sums
 from ringserve.backends.cuda.kernels.launch import (
     Launch,
     ceil_div,
@@ -15,7 +16,7 @@ from ringserve.backends.cuda.kernels.launch import (
     wait_for_previous_kernel,
 )
 from ringserve.backends.cuda.kernels.numbers import widen
-from ringserve.backends.cuda.weights import DeviceMatrix
+from ringserve.backends.cuda.weights import PACKED_RUN, DeviceMatrix
 
 _DEEPEST_TILE = 128  # bytes of a row; Hopper's FP8 sums lose bits if they run on for longer
 
@@ -25,8 +26,8 @@ def tile_tokens(tokens: int) -> int:
 
 
 def tuning_case(kind: str, x: Tensor, weight: DeviceMatrix, tile: int) -> str:
-    outputs, inputs = weight.values.shape[-2:]
-    types = f"{weight.values.dtype} by {x.dtype}".replace("torch.", "")
+    outputs, inputs = weight.values.shape[-2], x.shape[1]
+    types = f"{weight.packed or weight.values.dtype} by {x.dtype}".replace("torch.", "")
     return f"{kind} {outputs}x{inputs}, group {weight.group}, {types}, {tile} tokens"
 
 
@@ -86,7 +87,7 @@ def _arguments(
     shared_memory: int,
     tuning: Tuning,
 ) -> dict[str, Any]:
-    outputs, inputs = weight.values.shape[-2:]
+    outputs, inputs = weight.values.shape[-2], x.shape[1]
     depth = _DEEPEST_TILE // x.element_size()
     if weight.group < inputs:
         depth = min(depth, weight.group & -weight.group)  # no tile crosses a group's edge
@@ -97,38 +98,38 @@ def _arguments(
         stages=(6, 4, 10) if tile == 16 else (3, 5),
     )
     stage_bytes = _DEEPEST_TILE * (tile + chosen["outputs"])
+    if weight.packed:
+        stage_bytes = PACKED_RUN * (tile * x.element_size() + chosen["outputs"])
     return {
         **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
         **{"bias": weight.bias, "out": out, "OUTPUTS": outputs, "INPUTS": inputs},
         **{"GROUP": weight.group, "TILE_TOKENS": tile, "TILE_OUTPUTS": chosen["outputs"]},
-        "DEPTH": depth,
+        **{"zero_points": weight.zero_points, "input_order": weight.input_order, "DEPTH": depth},
+        **{"CODES": weight.packed, "COLUMNS": 2 * weight.values.shape[-1] if weight.packed else 0},
         "num_warps": chosen["outputs"] // 16,
-        "num_stages": min(chosen["stages"], shared_memory // stage_bytes - 1),
+        "num_stages": max(1, min(chosen["stages"], shared_memory // stage_bytes - 1)),
     }
 
 
 @triton.jit
-def _multiply_tile(
+def _wide_sums(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
-    bias: tl.tensor,
     expert: tl.tensor,
-    row: tl.tensor,  # of x, [1, tokens]
-    targets: tl.tensor,  # the addresses of their outputs
+    output: tl.tensor,
+    row: tl.tensor,
     live: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-) -> None:
-    # The tile is [outputs, tokens]: wgmma needs 64 rows on its left, and a decode step has fewer.
-    output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+) -> tl.tensor:
+    """A tile's sums, for weights of 8 bits or more."""
     exists = output < OUTPUTS
     groups = (INPUTS + GROUP - 1) // GROUP
-    total = tl.zeros((TILE_OUTPUTS, row.shape[1]), tl.float32)
+    total = tl.zeros((output.shape[0], row.shape[1]), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         k = first + tl.arange(0, DEPTH)
         left = weight + (expert * OUTPUTS + output) * INPUTS + k[None, :]
@@ -147,6 +148,43 @@ def _multiply_tile(
         if x_scales is not None:
             part *= tl.load(x_scales + row * groups + group, live, 0.0)
         total += part
+    return total
+
+
+@triton.jit
+def _multiply_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    zero_points: tl.tensor,
+    input_order: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,  # of x, [1, tokens]
+    targets: tl.tensor,  # the addresses of their outputs
+    live: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    CODES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # The tile is [outputs, tokens]: wgmma needs 64 rows on its left, and a decode step has fewer.
+    output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    exists = output < OUTPUTS
+    if CODES is None:
+        total = _wide_sums(
+            x, x_scales, weight, weight_scales, expert, output, row, live,
+            OUTPUTS, INPUTS, GROUP, DEPTH,
+        )  # fmt: skip
+    else:
+        total = four_bit_sums(
+            x + row * INPUTS, live, weight, weight_scales, zero_points, input_order, expert, output,
+            OUTPUTS, INPUTS, COLUMNS, GROUP, CODES,
+        )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + expert * OUTPUTS + output, exists, 0.0).to(tl.float32)
     tl.store(targets + output, total.to(targets.dtype.element_ty), exists & live)
@@ -158,6 +196,8 @@ def scaled_matmul(
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
+    zero_points: tl.tensor,
+    input_order: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -167,13 +207,16 @@ def scaled_matmul(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CODES: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
     row = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
     _multiply_tile(
-        x, x_scales, weight, weight_scales, bias, 0, row, out + row * OUTPUTS, row < tokens,
-        OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH,
+        x, x_scales, weight, weight_scales, zero_points, input_order, bias,
+        0, row, out + row * OUTPUTS, row < tokens,
+        OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH, CODES, COLUMNS,
     )  # fmt: skip
 
 
@@ -183,6 +226,8 @@ def grouped_matmul(
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
+    zero_points: tl.tensor,
+    input_order: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -196,6 +241,8 @@ def grouped_matmul(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CODES: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The experts' tiles are numbered in a row. The grid has room for the most there can be."""
@@ -214,6 +261,7 @@ def grouped_matmul(
     live = index < tl.load(offsets + expert + 1)
     pair = tl.load(order + index, live, 0).to(tl.int64)
     _multiply_tile(
-        x, x_scales, weight, weight_scales, bias, expert.to(tl.int64), pair // PAIRS_PER_ROW,
-        out + pair * OUTPUTS, live, OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH,
+        x, x_scales, weight, weight_scales, zero_points, input_order, bias,
+        expert.to(tl.int64), pair // PAIRS_PER_ROW, out + pair * OUTPUTS, live,
+        OUTPUTS, INPUTS, GROUP, TILE_OUTPUTS, DEPTH, CODES, COLUMNS,
     )  # fmt: skip
