@@ -58,6 +58,7 @@ class Runner:
         if attention != "auto" and not self.on_gpu:
             logging.getLogger("ringserve").warning("--attention-backend has no effect on a CPU.")
         self.weight_bytes = workers.weight_bytes
+        self.formats = checkpoint.formats
         self.weight_format = checkpoint.formats.weights
         self.description = (
             f"{self.weight_format} weights and {self.layout.dtype} cache on {workers.description}"

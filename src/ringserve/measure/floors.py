@@ -6,7 +6,8 @@ from ringserve.backends.cpu.floors import peak_operations, read_bandwidth
 from ringserve.config import CacheLayout
 from ringserve.measure.workload import Sizes, Work
 from ringserve.models.config import ModelConfig
-from ringserve.models.parameters import Parameters, key_costs
+from ringserve.models.formats import Formats
+from ringserve.models.parameters import Parameters, key_costs, weight_bytes
 
 _MAX_PROBE_BYTES = 1 << 30  # far past any CPU's caches, and no second copy of a large model
 _MULTIPLIED_AS = {"fp8": "bfloat16"}  # FP8 is widened before it is multiplied
@@ -39,7 +40,7 @@ class Pass:
 class Floors:
     model: ModelConfig
     layout: CacheLayout
-    weight_format: str
+    formats: Formats
     weight_bytes: int
     threads: int | None
     sizes: Sizes
@@ -51,7 +52,7 @@ class Floors:
             read_bandwidth(probe, self.threads),
             *(
                 peak_operations(_MULTIPLIED_AS.get(name, name), self.threads)
-                for name in (self.weight_format, self.layout.dtype)
+                for name in (self.formats.multiplied_as, self.layout.dtype)
             ),
         )
 
@@ -76,7 +77,8 @@ class Floors:
     def _pass(self, sequences: int, depths: list[int]) -> Pass:
         """Each sequence takes in one token at each of `depths`, and samples once."""
         counts, tokens = Parameters.of(self.model), sequences * len(depths)
-        share_read = (counts.read_by(tokens) + counts.head) / counts.total
+        sizes = weight_bytes(self.model, self.formats)
+        share_read = (sizes.read_by(tokens) + sizes.head) / sizes.total
         cache_bytes = cache_operations = 0
         for window, (key_bytes, operations) in key_costs(self.model, self.layout.dtype).items():
             cache_bytes += key_bytes * min(depths[-1], window)

@@ -74,7 +74,7 @@ def floors_of(runner: Runner, config: EngineConfig, sizes: Sizes) -> Floors | No
     return Floors(
         model=runner.model_config,
         layout=runner.layout,
-        weight_format=runner.weight_format,
+        formats=runner.formats,
         weight_bytes=runner.weight_bytes,
         threads=config.threads,
         sizes=sizes,

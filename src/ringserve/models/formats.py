@@ -37,6 +37,11 @@ class Formats:
     # For `BackendOptions`: "int8" if the matrices that arrive in floats are to be encoded so.
     quantization: str | None
 
+    @property
+    def multiplied_as(self) -> str:
+        """Where a device has that arithmetic. A CPU widens 4-bit weights to bytes."""
+        return "int8" if self.weights in FOUR_BIT_FORMATS else self.weights
+
 
 def check_format_flags(config: EngineConfig) -> None:
     """Refuse what no checkpoint could honour, before anything is downloaded."""

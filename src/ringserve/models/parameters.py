@@ -1,13 +1,18 @@
 """How many parameters a model has, and what a step reads of them and of the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ringserve.config import CacheDtype, KvCacheSpec
 from ringserve.models.config import ModelConfig
+from ringserve.models.formats import Formats
 from ringserve.models.layer_config import AttentionConfig, MixerConfig
 from ringserve.models.sharding import Shard, plan_shards
+from ringserve.models.weights import EMBEDDING, HEAD, expected_scheme
 from ringserve.step import UNBOUNDED
+
+_INT8_BYTES = 1 + 2 / 32  # a 16-bit scale for each 32 weights
+_GROUP_BYTES = {"int4": 2.5, "mxfp4": 2, "nvfp4": 2}  # a 16-bit scale, and int4's zero point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,27 +26,43 @@ class Parameters:
     tables: int  # embeddings that are not also the head; a step reads only its own rows
 
     @classmethod
-    def of(cls, model: ModelConfig, shard: Shard | None = None) -> "Parameters":
+    def of(
+        cls,
+        model: ModelConfig,
+        shard: Shard | None = None,
+        size: Callable[[str], float] = lambda module: 1,
+    ) -> "Parameters":
+        """With `size`, a parameter counts for that much. One module speaks for each part."""
         shard = shard or plan_shards(model)[0]
         hidden, per_layer = model.hidden_size, model.per_layer_input_size
         dense = experts = active_experts = 0
         for number in shard.layers:
-            layer = model.layers[number]
-            dense += _mixer_parameters(layer.mixer, hidden, shard)
-            dense += 3 * hidden * (len(shard.mlp(layer.mlp_size)) + per_layer)
+            layer, prefix = model.layers[number], f"model.layers.{number}"
+            mixer = _mixer_parameters(layer.mixer, hidden, shard)
+            mlp = (
+                "mlp" if model.family.experts_beside_mlp or not layer.moe else "mlp.shared_experts"
+            )
+            for count, module in (
+                (mixer, "self_attn.o_proj"),
+                (3 * hidden * len(shard.mlp(layer.mlp_size)), f"{mlp}.down_proj"),
+                (3 * hidden * per_layer, "per_layer_projection"),
+                (hidden * layer.moe.num_experts if layer.moe else 0, "mlp.gate"),
+            ):
+                dense += round(count * size(f"{prefix}.{module}"))
             if moe := layer.moe:
-                dense += hidden * moe.num_experts
                 expert = 3 * hidden * len(shard.mlp(moe.intermediate_size))
+                expert = round(expert * size(f"{prefix}.mlp.experts.0.down_proj"))
                 experts += expert * moe.num_experts
                 active_experts += expert * moe.top_k
         table, last = len(shard.vocabulary) * hidden, shard.layers.stop == model.num_layers
         own_embedding = shard.embeds and not (last and model.tied_embeddings)
+        tables = table * own_embedding + len(shard.vocabulary) * len(shard.layers) * per_layer
         return cls(
             dense=dense,
             experts=experts,
             active_experts=active_experts,
-            head=table * last,
-            tables=table * own_embedding + len(shard.vocabulary) * len(shard.layers) * per_layer,
+            head=round(table * last * size(EMBEDDING if model.tied_embeddings else HEAD)),
+            tables=round(tables * size(EMBEDDING)),
         )
 
     @property
@@ -62,6 +83,21 @@ class Parameters:
         """In the layers, for a step whose tokens choose their experts evenly and independently."""
         unchosen = 1 - self.active_experts / (self.experts or 1)
         return float(self.dense + self.experts * (1 - unchosen ** max(tokens, 1)))
+
+
+def weight_bytes(model: ModelConfig, formats: Formats, shard: Shard | None = None) -> Parameters:
+    """The bytes of each part, as the cpu backend holds them. A checkpoint may mix formats."""
+    plain = _INT8_BYTES if formats.quantization else 4 if formats.dtype == "float32" else 2
+
+    def size(module: str) -> float:
+        scheme = None if module == EMBEDDING else expected_scheme(model, formats.weights, module)
+        if scheme is None:
+            return plain
+        if scheme.format == "fp8":
+            return 1
+        return 0.5 + (_GROUP_BYTES[scheme.format] / scheme.block[1] if scheme.block else 0)
+
+    return Parameters.of(model, shard, size)
 
 
 def _mixer_parameters(mixer: MixerConfig, hidden: int, shard: Shard) -> int:

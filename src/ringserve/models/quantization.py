@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from ringserve.errors import StartupError
@@ -79,6 +80,7 @@ class QuantizationConfig:
         return best if _rank(module, best.targets) > (module == "lm_head") else None
 
 
+@lru_cache(maxsize=4096)  # the planner asks again for each rank, and a list may have hundreds
 def _rank(module: str, targets: tuple[str, ...]) -> int:
     """A name outranks a pattern, and that the class, which all our matrices share. 0 is no match.
 

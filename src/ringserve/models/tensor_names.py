@@ -50,8 +50,8 @@ def index_tensors(stored: Iterable[StoredTensor], model: ModelConfig) -> dict[st
 
 
 def is_projection(module: str) -> bool:
-    """Whether it is one of a layer's large matrices, and not a router or a gate of one row."""
-    return bool(re.fullmatch(r"model\.layers\..*_proj(_\w+)?", module))
+    """Whether it is one of a layer's large matrices, and not a router or a head's decay."""
+    return bool(re.fullmatch(r"model\.layers\..*_proj(_(?![ab]$)\w+)?", module))
 
 
 def is_expert_stack(name: str) -> bool:

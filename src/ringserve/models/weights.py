@@ -21,7 +21,7 @@ from ringserve.models.quantization import DYNAMIC_FP8, Scheme
 from ringserve.models.quantized import cut, is_finite, widen
 from ringserve.models.stored_matrices import WEIGHT_NAMES, StoredMatrix
 from ringserve.models.tensor_files import StoredTensor, TensorIndex, list_tensors, weight_files
-from ringserve.models.tensor_names import find_in_fused, index_tensors
+from ringserve.models.tensor_names import find_in_fused, index_tensors, is_projection
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head"
@@ -59,7 +59,7 @@ def expected_scheme(model: ModelConfig, quantization: str | None, module: str) -
         return model.quantization.stated_scheme(module)
     if quantization == "int4" and int4.becomes_int4(module, model):
         return int4.SCHEME
-    return DYNAMIC_FP8 if quantization == "fp8" and module != HEAD else None
+    return DYNAMIC_FP8 if quantization == "fp8" and is_projection(module) else None
 
 
 class SafetensorsWeights:

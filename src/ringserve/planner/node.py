@@ -109,7 +109,7 @@ class Node:
                 raise StartupError(
                     f"The weights take {taken / 2**30:,.1f} GiB of a device that has "
                     f"{usable / 2**30:,.1f} GiB for them ({hardware.name}). Choose 8-bit weights, "
-                    f"a smaller model or {remedy}."
+                    f"4-bit ones, a smaller model or {remedy}."
                 )
         return min(blocks) * self._layout.block_bytes
 

@@ -8,7 +8,7 @@ from ringserve.errors import StartupError
 from ringserve.models.checkpoint import resolve_model
 from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.formats import Formats
-from ringserve.models.parameters import Parameters
+from ringserve.models.parameters import Parameters, weight_bytes
 from ringserve.models.sharding import Shard
 
 # Each is a folder in shapes/, named in lower case with a dash for the space.
@@ -19,7 +19,6 @@ BUILT_IN = {
         *("Llama 8B", "Llama 70B", "Llama 405B"),
     )
 }
-_INT8_BYTES = 1 + 2 / 32  # a 16-bit scale for each 32 weights
 
 
 def find_shape(name: str, revision: str | None = None) -> ModelConfig:
@@ -45,21 +44,15 @@ def built_in_shape(key: str) -> ModelConfig:
 
 @dataclass(frozen=True)
 class Weights:
-    """One rank's parameters, and the bytes that each takes."""
+    """One rank's parameters, and the bytes that they take."""
 
     parameters: Parameters
-    layer_bytes: float  # of a parameter in the layers
-    table_bytes: float  # of one in an embedding or the output head, which FP8 leaves alone
+    bytes: Parameters
 
     @classmethod
     def of(cls, model: ModelConfig, formats: Formats, shard: Shard) -> "Weights":
-        plain = 4 if formats.dtype == "float32" else 2
-        layer_bytes = {"int8": _INT8_BYTES, "fp8": 1}.get(formats.weights, plain)
-        table_bytes = _INT8_BYTES if formats.weights == "int8" else plain
-        return cls(Parameters.of(model, shard), layer_bytes, table_bytes)
+        return cls(Parameters.of(model, shard), weight_bytes(model, formats, shard))
 
     @property
     def total_bytes(self) -> int:
-        counts = self.parameters
-        in_layers, in_tables = counts.dense + counts.experts, counts.head + counts.tables
-        return int(in_layers * self.layer_bytes + in_tables * self.table_bytes)
+        return self.bytes.total

@@ -88,11 +88,10 @@ class Timing:
             for first in range(0, len(shards), self._tensor_size)
         ]
         weights = [Weights.of(model, formats, shard) for shard in busiest]
-        self._parameters = stages = [each.parameters for each in weights]
-        reading = hardware.bandwidth * share.weight_reading
-        self._read_parameter = weights[0].layer_bytes / reading
-        self._read_head = stages[-1].head * weights[-1].table_bytes / reading
-        multiplying = rate(formats.weights) * share.weight_arithmetic
+        stages, self._bytes = [each.parameters for each in weights], [w.bytes for w in weights]
+        self._read_byte = 1 / (hardware.bandwidth * share.weight_reading)
+        self._read_head = self._bytes[-1].head * self._read_byte
+        multiplying = rate(formats.multiplied_as) * share.weight_arithmetic
         self._multiply_body = 2 * sum(stage.active for stage in stages) / multiplying
         self._multiply_head = 2 * stages[-1].head / multiplying
 
@@ -116,10 +115,10 @@ class Timing:
             for count, context, _, alike in work:
                 reading += read_key * alike * min(context, window + count - 1)
                 attending += attend_key * alike * count * min(context - (count - 1) / 2, window)
-        parameters_read = sum(stage.read_by(tokens) for stage in self._parameters)
+        bytes_read = sum(stage.read_by(tokens) for stage in self._bytes)
         share = self.efficiency
         return (
-            max(parameters_read * self._read_parameter, tokens * self._multiply_body)
+            max(bytes_read * self._read_byte, tokens * self._multiply_body)
             + (logits_requests and max(self._read_head, logits_requests * self._multiply_head))
             + max(reading, attending) / parts
             + self._exchange(tokens)
