@@ -85,6 +85,6 @@ def _logprobs(token: ScoredToken, tokenizer: Tokenizer) -> dict[int, Logprob]:
     for rank, (token_id, logprob) in enumerate(token.top, start=1):
         ranked.setdefault(token_id, (logprob, rank))
     return {
-        token_id: Logprob(logprob, rank, tokenizer.token_bytes(token_id).decode(errors="replace"))
+        token_id: Logprob(logprob, rank, tokenizer.token_text(token_id))
         for token_id, (logprob, rank) in ranked.items()
     }

@@ -73,6 +73,10 @@ class Codec:
         """A token's bytes. The rows that pad a model's embeddings have none."""
         return self._bytes[token_id] if 0 <= token_id < self.vocab_size else b""
 
+    def token_text(self, token_id: int) -> str:
+        """A token's name in log-probabilities. Part of a character reads as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
     def _encode(
         self, text: str, continues: bool, check_length: LengthCheck | None = None
     ) -> "array[int]":

@@ -63,7 +63,7 @@ class ReplyFrames:
             frame["top_logprobs"] = [
                 {
                     "token_id": token_id,
-                    "text": self._tokenizer.token_bytes(token_id).decode(errors="replace"),
+                    "text": self._tokenizer.token_text(token_id),
                     "logprob": max(logprob, LOWEST_LOGPROB),
                 }
                 for token_id, logprob in token.top

@@ -69,8 +69,9 @@ class CompletionResponse(Response, Generic[Schema]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._service.under_way() as share:
             job = await self._begin(Request(scope, receive), share)
-            work = self._stream(job, send) if job.streamed else self._whole(job, send)
-            reply = asyncio.create_task(work)
+            reply = asyncio.create_task(
+                self._stream(job, send) if job.streamed else self._whole(job, scope, receive, send)
+            )
             left = asyncio.create_task(_until_disconnect(receive))
             stopping = asyncio.create_task(self._service.stopping.wait())
             try:
@@ -102,14 +103,12 @@ class CompletionResponse(Response, Generic[Schema]):
             len(body), lambda: self._start(self._service, parse_body(body, self._schema), caller)
         )
 
-    async def _whole(self, job: Job, send: Send) -> None:
+    async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         reply = await job.whole()
         content = await self._service.off_loop(
             job.entries * _BYTES_PER_ENTRY, lambda: json_bytes(reply)
         )
-        headers = Response(content, media_type="application/json").raw_headers
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": content})
+        await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, job: Job, send: Send) -> None:
         self._streaming = True

@@ -10,9 +10,9 @@ from ringserve.text.tokenizer import Tokenizer
 
 
 class ScoreWriter:
-    def __init__(self, tokenizer: Tokenizer, names_are_ids: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
         self._tokenizer = tokenizer
-        self._names_are_ids = names_are_ids
+        self._as_ids = as_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.offset = 0  # in characters, of the next token given to `completion`
 
@@ -75,6 +75,4 @@ class ScoreWriter:
         return offset
 
     def _name(self, token_id: int) -> str:
-        if self._names_are_ids:
-            return f"token_id:{token_id}"
-        return self._tokenizer.token_bytes(token_id).decode(errors="replace")
+        return f"token_id:{token_id}" if self._as_ids else self._tokenizer.token_text(token_id)

@@ -52,9 +52,7 @@ def tokenize(service: Service, body: TokenizeBody) -> dict[str, Any]:
         )
     else:
         token_ids = chat_prompt(service, body, body.messages, _check_tokenized).token_ids
-    names = None
-    if body.return_token_strs:
-        names = [tokenizer.token_bytes(each).decode(errors="replace") for each in token_ids]
+    names = list(map(tokenizer.token_text, token_ids)) if body.return_token_strs else None
     return {
         "count": len(token_ids),
         "max_model_len": service.engine.max_model_len,
