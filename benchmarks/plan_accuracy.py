@@ -13,7 +13,7 @@ from ringserve.config import EngineConfig
 from ringserve.frontend.engine import Engine
 from ringserve.measure.speed import Speed, measure_speed
 from ringserve.measure.workload import Sizes
-from ringserve.planner.node import Node, Setup
+from ringserve.planner.node import Node, NodeSetup
 from ringserve.planner.plan import Demand, Plan
 from ringserve.planner.simulator import simulate
 from ringserve.planner.workload import Arrival
@@ -24,7 +24,7 @@ BOUND = 0.15
 
 def planned_seconds(engine: Engine, sizes: Sizes, speed: Speed) -> float:
     assert speed.read_bytes_per_second is not None
-    setup = Setup(
+    setup = NodeSetup(
         config=engine.config,
         shape=engine.runner.model_config,
         hardware="this",

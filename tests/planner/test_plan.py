@@ -12,7 +12,7 @@ from ringserve.errors import OverloadedError
 from ringserve.models.checkpoint import resolve_model
 from ringserve.models.parameters import Parameters, key_costs
 from ringserve.planner.drawing import curves, sample_pool
-from ringserve.planner.node import Setup, plan_node
+from ringserve.planner.node import NodeSetup, plan_node
 from ringserve.planner.plan import Demand, Plan
 from ringserve.planner.shape import built_in_shape, find_shape
 from tests.support.checkpoints import SMOL, tiny_checkpoint
@@ -158,7 +158,7 @@ def test_what_cannot_be_planned_is_refused_with_a_remedy(capsys, flags, message)
 )
 def test_any_plan_is_consistent(model, hardware, window, streams, length):
     config = EngineConfig(window=window)
-    node = plan_node(Setup(config=config, shape=built_in_shape(model), hardware=hardware))
+    node = plan_node(NodeSetup(config=config, shape=built_in_shape(model), hardware=hardware))
     plan = Plan(node, Demand(streams=streams, stream_length=length))
     json.dumps([plan.as_json(), curves(plan)], allow_nan=False)
     assert plan.ring.max_streams * plan.ring.kv_bytes_per_stream <= node.pool_bytes

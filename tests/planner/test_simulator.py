@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ringserve.cli.main import main
 from ringserve.config import EngineConfig
 from ringserve.errors import RequestError
-from ringserve.planner.node import Node, Setup
+from ringserve.planner.node import Node, NodeSetup
 from ringserve.planner.shape import find_shape
 from ringserve.planner.simulator import POLICIES, simulate, work_of
 from ringserve.planner.timing import Work
@@ -23,7 +23,9 @@ FLAGS = {"window": WINDOW, "max_model_len": 400, "max_num_batched_tokens": 64, "
 
 def gpu_node(model="llama-8b", **flags):
     shape = find_shape(model)
-    return Node(Setup(config=EngineConfig(**flags), shape=shape, hardware="h100", gpus_per_node=1))
+    return Node(
+        NodeSetup(config=EngineConfig(**flags), shape=shape, hardware="h100", gpus_per_node=1)
+    )
 
 
 def play_on_engine(engine, node, arrivals, rings):

@@ -12,7 +12,7 @@ from ringserve.errors import StartupError
 from ringserve.planner import report
 from ringserve.planner.costs import Prices
 from ringserve.planner.money import parse_amount
-from ringserve.planner.node import Node, Setup, plan_node
+from ringserve.planner.node import Node, NodeSetup, plan_node
 from ringserve.planner.plan import MAX_STREAMS, Demand, Plan, describe_node
 from ringserve.planner.shape import BUILT_IN, find_shape
 from ringserve.planner.simulator import POLICIES, simulate
@@ -47,12 +47,14 @@ def _given(args: argparse.Namespace, kind: type) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _setup(args: argparse.Namespace, model: str, **defaults: Any) -> Setup:
+def _setup(args: argparse.Namespace, model: str, **defaults: Any) -> NodeSetup:
     flags = {
         name: value for name, value in _given(args, EngineConfig).items() if name in ENGINE_FLAGS
     }
     config = EngineConfig(model=model, **defaults | flags)
-    return Setup(config=config, shape=find_shape(model, config.revision), **_given(args, Setup))
+    return NodeSetup(
+        config=config, shape=find_shape(model, config.revision), **_given(args, NodeSetup)
+    )
 
 
 def _prices(args: argparse.Namespace) -> Prices | None:

@@ -31,7 +31,7 @@ class Speed:
 
 
 class RingSubject:
-    """The half of a `Subject` that needs a stream, over any transport."""
+    """The half of a `BenchSubject` that needs a stream, over any transport."""
 
     def __init__(self, open_stream: Callable[[], Awaitable[AsyncStream]]) -> None:
         self._open_stream = open_stream

@@ -28,7 +28,7 @@ GPU_FIELDS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class NodeSetup:
     """What would be served, and on what. Field names are the flags' names."""
 
     config: EngineConfig
@@ -57,7 +57,7 @@ class Setup:
 class Node:
     """As many like servers as the node's devices allow. `capacity` and `timing` are each one's."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: NodeSetup) -> None:
         self.setup = setup
         self.formats = setup.formats
         config, model, name = setup.config, setup.shape, setup.hardware_name()
@@ -114,7 +114,7 @@ class Node:
         return min(blocks) * self._layout.block_bytes
 
 
-def plan_node(setup: Setup) -> Node:
+def plan_node(setup: NodeSetup) -> Node:
     """Unless it is given, the least tensor size that leaves rings nearly as much room as any.
 
     Each server holds the weights and room for one long request, so fewer servers hold more
@@ -136,7 +136,7 @@ def plan_node(setup: Setup) -> Node:
     return next(n for n, room in zip(nodes, rooms, strict=True) if room >= GOOD_SHARE * max(rooms))
 
 
-def _check_flags(setup: Setup, *, on_gpu: bool) -> None:
+def _check_flags(setup: NodeSetup, *, on_gpu: bool) -> None:
     if on_gpu and setup.config.threads:
         raise StartupError("--threads is for this machine's CPU. Leave it out with a GPU.")
     for name in GPU_FIELDS:

@@ -11,7 +11,7 @@ from ringserve.server.http.access import Access
 from ringserve.server.http.audit import Audited
 from ringserve.server.http.errors import add_error_handlers
 from ringserve.server.http.middleware import CountRefusals, KeyCheck, RequestIds, SiteCheck, Wiped
-from ringserve.server.http.openapi import DocumentedApp
+from ringserve.server.http.openapi import DocumentedApp, error_responses
 from ringserve.server.openai.missing_routes import missing_routes
 from ringserve.server.openai.responses.routes import response_routes
 from ringserve.server.openai.routes import model_routes, status_routes
@@ -26,6 +26,7 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
         version=__version__,
         root_path=settings.root_path,
         openapi_url="/openapi.json" if settings.openapi else None,
+        responses=error_responses(),
         # FastAPI's pages load their scripts from other sites, and its telemetry records URLs and
         # exceptions for whichever exporter the environment names.
         docs_url=None,

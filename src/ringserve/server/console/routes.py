@@ -22,7 +22,7 @@ from ringserve.planner.costs import Prices
 from ringserve.planner.drawing import curves, sample_pool
 from ringserve.planner.hardware import PRESETS, THIS_MACHINE
 from ringserve.planner.money import parse_amount
-from ringserve.planner.node import GPU_FIELDS, Setup, plan_node
+from ringserve.planner.node import GPU_FIELDS, NodeSetup, plan_node
 from ringserve.planner.plan import MAX_STREAM_LENGTH, MAX_STREAMS, Demand, Plan
 from ringserve.planner.report import cost_rows
 from ringserve.planner.shape import BUILT_IN, built_in_shape
@@ -63,7 +63,7 @@ class Controls(BaseModel):
 class Planner:
     """Where the page's controls start, and all that it has no control for."""
 
-    setup: Setup  # its shape joins the built-in ones
+    setup: NodeSetup  # its shape joins the built-in ones
     start: Controls = field(default_factory=Controls)
     demand: Demand = field(default_factory=Demand)
     terms: dict[str, Any] = field(default_factory=dict)  # the other fields of Prices
@@ -104,7 +104,7 @@ class Planner:
             "price_problem": price_problem,
         }
 
-    def _setup(self, controls: Controls) -> Setup:
+    def _setup(self, controls: Controls) -> NodeSetup:
         setup, own = self.setup, controls.model == OWN_MODEL
         config = replace(
             setup.config,
@@ -140,7 +140,7 @@ def console_routes(service: Service, access: Access) -> APIRouter:
     engine, name = service.engine, service.settings.model_names[0]
     config = EngineConfig(model=name, block_size=engine.config.block_size, max_streams=MAX_STREAMS)
     planner = Planner(
-        Setup(
+        NodeSetup(
             config=config,
             shape=read_model_config(Path(engine.ready.model_folder), config.hf_overrides),
         )

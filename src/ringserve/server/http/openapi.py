@@ -30,37 +30,25 @@ def takes(schema: type[BaseModel], *, streams: bool = False) -> dict[str, Any]:
     return extra
 
 
-class DocumentedApp(FastAPI):
-    """Writes its document when that is first wanted, which start-up need not wait for."""
+def error_responses() -> dict[int | str, dict[str, Any]]:
+    """Every route's `responses`. With a default, FastAPI leaves out its own 422."""
+    return {"default": {"description": "An error", "content": _json(ErrorReply)}}
 
-    _document: dict[str, Any] | None = None
+
+class DocumentedApp(FastAPI):
+    """Adds the bodies' schemas and the key to its document, when that is first wanted."""
 
     def openapi(self) -> dict[str, Any]:
-        if self._document is None:
-            self._document = super().openapi()
-            complete_document(self._document)
-        return self._document
-
-
-def complete_document(document: dict[str, Any]) -> None:
-    """Add the bodies' schemas and the key, and put our errors in place of FastAPI's 422."""
-    _, definitions = models_json_schema(
-        [(schema, "validation") for schema in (*BODIES, ErrorReply)], ref_template=_REFERENCE
-    )
-    components = document.setdefault("components", {})
-    schemas = components.setdefault("schemas", {})
-    schemas.update(definitions["$defs"])
-    for name in ("HTTPValidationError", "ValidationError"):
-        schemas.pop(name, None)
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    document["security"] = [{"key": []}, {}]
-    for path in document["paths"].values():
-        for operation in path.values():
-            operation["responses"].pop("422", None)
-            operation["responses"]["default"] = {
-                "description": "An error",
-                "content": _json(ErrorReply),
-            }
+        document = super().openapi()
+        if "security" not in document:
+            _, definitions = models_json_schema(
+                [(each, "validation") for each in (*BODIES, ErrorReply)], ref_template=_REFERENCE
+            )
+            components = document.setdefault("components", {})
+            components.setdefault("schemas", {}).update(definitions["$defs"])
+            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}, {}]
+        return document
 
 
 def _json(schema: type[BaseModel]) -> dict[str, Any]:
