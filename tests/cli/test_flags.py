@@ -85,6 +85,11 @@ def test_defaults():
             "speculative_config",
             {"method": "ngram", "num_speculative_tokens": 3},
         ),
+        (
+            "--spec-model my/draft -sc.quantization fp8 --spec_tokens 3",
+            "speculative_config",
+            {"model": "my/draft", "quantization": "fp8", "num_speculative_tokens": 3},
+        ),
         ("--tool-call-parser llama3_json", "tool_call_parser", "llama3_json"),
     ],
 )

@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 
+import httpx
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -26,7 +27,7 @@ from tests.support.engines import (
     scored,
     submit,
 )
-from tests.support.server import wait_until
+from tests.support.server import serve, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -216,6 +217,23 @@ def test_llm_drafts_on_other_backends_and_ranks(tiny_model, near_model, free_dra
 
     tokens, stats = generate(**drafting(near_model, **fields))
     assert tokens == generate()[0] and stats.drafted_tokens_kept
+
+
+def test_the_server_counts_guesses_under_vllms_names(tiny_model):
+    flags = ["--threads", 1, "--spec-model", tiny_model, "--spec-tokens", 3]
+    with serve(*flags, "-sc.quantization", "none", model=tiny_model) as server:
+        body = {"prompt": "Hello", "max_tokens": 20, "ignore_eos": True}
+        httpx.post(f"{server.url}/v1/completions", json=body, timeout=300).raise_for_status()
+        text, metrics = httpx.get(f"{server.url}/metrics").text, server.metrics()
+    kinds = (
+        "draft_tokens",
+        "verified_tokens_per_pos",
+        "accepted_tokens",
+        "accepted_tokens_per_pos",
+    )
+    (guesses,) = {metrics[f"vllm:spec_decode_num_{kind}_total"] for kind in kinds}
+    assert 0 < metrics["vllm:spec_decode_num_drafts_total"] <= guesses
+    assert 'position="2"' in text and 'position="3"' not in text
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):

@@ -72,6 +72,25 @@ def test_other_flags(tiny_model, tls, flags):
     assert "0 left of" in verify(tiny_model, *SMALL, *tls, *flags.split())
 
 
+CARELESS_DRAFT = """
+from ringserve.core.draft_model.caches import DraftCaches
+DraftCaches.release_ended = lambda self: None
+"""
+
+
+@pytest.mark.slow
+def test_a_draft_model_is_covered(tiny_model, tls, tmp_path, monkeypatch, capsys):
+    flags = [tiny_model, *SMALL, *tls, "--spec-model", tiny_model, "--spec-tokens", 4]
+    assert "0 left of" in verify(*flags)
+    monkeypatch.setattr(paths, "PATHS", {"a path": paths.completion})
+    monkeypatch.setenv("PYTHONPATH", patched(tmp_path, CARELESS_DRAFT)["PYTHONPATH"])
+    capsys.readouterr()
+    assert main(["verify", *map(str, flags), "--json"]) == 1
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    failed = [each["check"] for each in findings if each["result"] == "FAIL"]
+    assert "cache, activations and logits" in failed
+
+
 @pytest.mark.slow
 def test_a_real_model(tls):
     assert "0 left of" in verify(SMOL, "--quantization", "int8", *tls)

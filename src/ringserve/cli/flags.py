@@ -10,6 +10,12 @@ from ringserve.config import AT_LOAD_QUANTIZATIONS, BLOCK_SIZES, STORED_QUANTIZA
 from ringserve.request import MOST_LOGPROBS
 
 _DTYPE_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
+# Each sets one field of --speculative-config.
+_SPECULATION_FLAGS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -149,8 +155,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "-sc",
         type=json_object,
         metavar="JSON",
-        help='prompt lookup, as {"method": "ngram", "num_speculative_tokens": 5}',
+        help='a draft model, as {"model": NAME, "num_speculative_tokens": 5}, or "method": "ngram"',
     )
+    group.add_argument("--spec-method", metavar="METHOD", help="its method: draft_model or ngram")
+    group.add_argument("--spec-model", metavar="NAME", help="its draft model")
+    group.add_argument("--spec-tokens", type=count(1), metavar="N", help="its longest draft")
     add(
         "--target-token-time-ms",
         type=number(0),
@@ -191,7 +200,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(**{field.name: getattr(args, field.name) for field in fields(EngineConfig)})
+    values = {field.name: getattr(args, field.name) for field in fields(EngineConfig)}
+    given = {key: getattr(args, flag) for flag, key in _SPECULATION_FLAGS.items()}
+    if given := {key: value for key, value in given.items() if value is not None}:
+        values["speculative_config"] = (args.speculative_config or {}) | given
+    return EngineConfig(**values)
 
 
 def _hf_token(text: str) -> str:

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 _FEATURES = {
     "LoRA adapters": ["*lora*"],
-    "draft models; --speculative-config has prompt lookup": ["--spec-*", "*speculative*"],
+    "flags for speculation but --speculative-config and its --spec-* fields": ["*speculative*"],
     "report of the experts' routing": ["*routed-experts", "--aux-output-config"],
     "image, audio or video input": ["*-mm-*", "--ec-*"],
     "embedding or pooling models": ["--runner", "--convert", "--task", "*pooler*", "*embeds"],

@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ringserve.core.client import CoreProcess
+from ringserve.core.speculation import parse_speculation
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.outputs import Observer, OutputProcessor
 from ringserve.request import FinishReason
@@ -148,7 +149,9 @@ class _EngineCollector(Collector):
             ("vllm:num_preemptions", "Requests set back to be recomputed.", stats.preemptions),
             ("vllm:prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             ("vllm:prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
+            ("vllm:spec_decode_num_drafts", "Drafts verified.", sum(stats.drafted_at[:1])),
             ("vllm:spec_decode_num_draft_tokens", "Tokens guessed.", stats.drafted_tokens),
+            ("vllm:spec_decode_num_verified_tokens", "Guesses verified.", stats.drafted_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Guesses kept.", stats.drafted_tokens_kept),
             ("ringserve:evicted_tokens", "Tokens that left a window.", stats.evicted_tokens),
             ("ringserve:blocks_zeroed", "Blocks zeroed after use.", stats.blocks_zeroed),
@@ -160,6 +163,17 @@ class _EngineCollector(Collector):
                 yield family
 
         config = self._engine.config
+        if speculation := parse_speculation(config.speculative_config):
+            for verb, counts in (("verified", stats.drafted_at), ("accepted", stats.kept_at)):
+                family = CounterMetricFamily(
+                    f"vllm:spec_decode_num_{verb}_tokens_per_pos",
+                    f"Guesses {verb}, by their position in the draft.",
+                    labels=[*self._labels, "position"],
+                )
+                for position in range(speculation.num_speculative_tokens):
+                    count = counts[position] if position < len(counts) else 0
+                    family.add_metric([*self._labels.values(), str(position)], count)
+                yield family
         cache = {
             "engine": self._labels["engine"],
             "block_size": str(config.block_size),

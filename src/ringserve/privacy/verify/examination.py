@@ -117,12 +117,14 @@ class Examination:
     def _stream_holding(self, text: str | None) -> Iterator[None]:
         """None stands for filler of the passage's length."""
         with self._probe() as probe:
-            token_ids = probe.tokenize(self._passage)
+            token_ids, filler = probe.tokenize(self._passage), paths.filler(probe)
             if text is None:
-                token_ids = [paths.filler(probe)] * len(token_ids)
+                token_ids = [filler] * len(token_ids)
             stream = probe.socket()
             stream.open(format="raw")
             stream.call("append", "appended", token_ids=token_ids, logprobs=True)
+            # A draft model reads the passage only for a reply.
+            stream.call("generate", "done", max_tokens=16, logit_bias={filler: 100})
             yield
             stream.call("close", "closed")
 
