@@ -17,11 +17,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from benchmarks.compare.chat import time_chat
 from benchmarks.compare.lengths import draw, time_at_lengths
 from benchmarks.compare.llama import llama_perplexity, start_llama
 from benchmarks.compare.openvino_peer import start_openvino
 from benchmarks.compare.ours import start_ringserve
-from benchmarks.compare.settings import ALL, IK, LLAMA, OPENVINO, OURS, Setting, best_settings
+from benchmarks.compare.settings import (
+    ALL,
+    IK,
+    LLAMA,
+    OPENVINO,
+    OURS,
+    PAUSE,
+    Setting,
+    best_settings,
+)
 from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
 from ringserve.cli.bench import add_work_flags, work_sizes
 from ringserve.cli.perplexity import first_tokens, read_text
@@ -40,7 +50,6 @@ ORDER = ("short", "decode", "append", "prefill", "batch")
 SHORT_DEPTH = 128  # "short" is "decode" at this depth
 SINKS = 4
 PASSAGE_TOKENS = 2048
-PAUSE = 0.05  # seconds for the previous engine's threads to stop spinning
 
 
 class Comparison:
@@ -192,7 +201,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama-cpp", type=Path, metavar="BIN", help="its llama-server")
     add("--ik-llama-cpp", type=Path, metavar="BIN", help="its llama-server")
     add("--openvino", type=Path, metavar="BIN", help="a Python that has openvino-genai")
-    add("--only", action="append", choices=ORDER, help="time this work; may be repeated")
+    add("--only", action="append", choices=(*ORDER, "chat"), help="may be repeated")
+    add("--draft-model", default=SMOL, help="for `chat`, which runs only when it is named")
+    add("--peer-draft", type=Path, metavar="GGUF", help="the same draft model, for llama.cpp")
     add("--one-batch", action="store_true", help="time the slow `batch` for one round only")
     add("--bits", type=int, choices=(4, 8), default=8, help="the fewest that a weight may have")
     add("--settings", metavar="REGEX", help="run the settings that match, not the best known")
@@ -207,7 +218,7 @@ def parse_arguments() -> argparse.Namespace:
     peers = [path for path in (args.llama_cpp, args.ik_llama_cpp, args.openvino) if path]
     if peers and not args.peer_models:
         parser.error("a peer needs --peer-models")
-    for path in (*peers, args.peer_models, args.perplexity, args.contexts):
+    for path in (*peers, args.peer_models, args.peer_draft, args.perplexity, args.contexts):
         if path and not path.exists():
             parser.error(f"{path} does not exist")
     return args
@@ -226,6 +237,8 @@ async def main(args: argparse.Namespace) -> None:
         for row in ORDER:
             if row in (args.only or ORDER):
                 await comparison.time(row, stack)
+    if "chat" in (args.only or ()):
+        await time_chat(args)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class LlamaServer:
     """llama-server has no ring, so each round restarts from a context in its prompt cache."""
 
     def __init__(self, http: httpx.AsyncClient, saved_as: str | None) -> None:
-        self._http = http
+        self.http = http
         self._saved_as = saved_as
         self._context: list[int] = []
 
@@ -41,7 +41,7 @@ class LlamaServer:
 
     async def decode(self, count: int) -> list[float]:
         body = {"prompt": self._context, "n_predict": count, "stream": True, "cache_prompt": True}
-        async with self._http.stream("POST", "/completion", json=_GREEDY | body) as reply:
+        async with self.http.stream("POST", "/completion", json=_GREEDY | body) as reply:
             events = [
                 (time.perf_counter(), line.removeprefix("data: "))
                 async for line in reply.raise_for_status().aiter_lines()
@@ -62,7 +62,7 @@ class LlamaServer:
 
     async def _complete(self, prompt: list[int], max_tokens: int) -> dict[str, Any] | None:
         body = {"prompt": prompt, "n_predict": max_tokens, "cache_prompt": True}
-        reply = await self._http.post("/completion", json=_GREEDY | body)
+        reply = await self.http.post("/completion", json=_GREEDY | body)
         if reply.is_server_error and re.search(_NOT_TEXT, reply.text):
             return None
         assert reply.is_success, reply.text
@@ -71,7 +71,7 @@ class LlamaServer:
         return result
 
     async def _slot(self, action: str, name: str) -> bool:
-        reply = await self._http.post(f"/slots/0?action={action}", json={"filename": name})
+        reply = await self.http.post(f"/slots/0?action={action}", json={"filename": name})
         return reply.is_success
 
 
@@ -90,6 +90,7 @@ async def start_llama(
     slots: int,
     length: int,
     contexts: Path | None,
+    flags: Sequence[object] = (),
 ) -> AsyncIterator[LlamaServer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -104,7 +105,7 @@ async def start_llama(
             "--cache-ram",
             0,
         ),
-        *("--threads-http", slots + 2),
+        *("--threads-http", slots + 2, *flags),
         *(("--slot-save-path", contexts) if contexts else ()),
     ]
     with tempfile.TemporaryFile("w+") as log:

@@ -15,19 +15,19 @@ class Ringserve(RingSubject):
     def __init__(self, server: Server, http: httpx.AsyncClient) -> None:
         super().__init__(lambda: connect_async(server.url, format="raw"))
         self.server = server
-        self._http = http
+        self.http = http
 
     async def complete(self, prompts: list[list[int]], max_tokens: int) -> None:
         async def one(prompt: list[int]) -> None:
             body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-            reply = await self._http.post("/v1/completions", json=body | {"ignore_eos": True})
+            reply = await self.http.post("/v1/completions", json=body | {"ignore_eos": True})
             assert reply.raise_for_status().json()["usage"]["completion_tokens"] == max_tokens
 
         await asyncio.gather(*map(one, prompts))
 
     async def logprobs(self, token_ids: list[int]) -> list[float]:
         body = {"prompt": token_ids, "max_tokens": 0, "echo": True, "logprobs": 0}
-        reply = await self._http.post("/v1/completions", json=body)
+        reply = await self.http.post("/v1/completions", json=body)
         return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 

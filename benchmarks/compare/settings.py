@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ringserve.measure.workload import Work
 
 OURS, LLAMA, IK, OPENVINO = "ringserve", "llama.cpp", "ik_llama.cpp", "OpenVINO GenAI"
+PAUSE = 0.05  # seconds for the previous engine's threads to stop spinning
 
 
 @dataclass(frozen=True)

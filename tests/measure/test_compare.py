@@ -39,6 +39,13 @@ def test_the_comparison_times_each_work_through_the_server(tiny_model):
     assert all(float(row[2].replace(",", "")) > 0 for row in rows)
 
 
+def test_chat_is_timed_with_and_without_a_draft(tiny_model):
+    flags = ["--model", tiny_model, "--draft-model", tiny_model, "--settings", "int8, int8"]
+    output = run(sys.executable, "-m", "benchmarks.compare", "--only", "chat", *flags, cwd=ROOT)
+    plain, drafting = [line for line in output.splitlines() if line.startswith("| ringserve")]
+    assert "no draft" in plain and drafting.endswith("| 6 of 6 |")
+
+
 @pytest.mark.slow
 def test_the_overheads_are_measured(tmp_path):
     model = tiny_checkpoint(tmp_path, vocab_size=32000)
