@@ -18,7 +18,7 @@ void AttentionSchedule::assign(Attention& layer, const GroupBatch& group, float*
   layer.block_offsets = block_offsets_.data();
   layer.tasks = tasks_.data();
   layer.num_tasks = int(tasks_.size());
-  layer.partials = partials_.use<float>(num_partials_ * partial_stride(layer.cache.head_size));
+  layer.partials = partials_.use<float>(num_partials_ * partial_stride(layer.cache.value_size));
   std::fill_n(probe_scores_.use<float>(num_probe_scores_), num_probe_scores_,
               -std::numeric_limits<float>::infinity());
 }
@@ -36,6 +36,8 @@ void AttentionSchedule::build(const Attention& layer, const GroupBatch& group, f
   add_probes(group, masses);
 
   const int kv_heads = layer.cache.num_kv_heads, sharing = num_heads_ / kv_heads;
+  // Latent attention has one KV head, so all its query heads are rows of the same few blocks.
+  const int few_rows = kQueryRows * (layer.cache.latent ? 8 : 1);
   const Probe* next_probe = probes_.data();
   for (const Chunk& chunk : group.chunks) {
     const Probe* probe = masses && chunk.probe ? next_probe++ : nullptr;
@@ -48,7 +50,7 @@ void AttentionSchedule::build(const Attention& layer, const GroupBatch& group, f
       // A decode has too few query rows to keep the threads busy, so it is split by keys instead.
       const int64_t num_spans = block.end_span - first_span;
       const int64_t partials = num_spans * num_rows * kv_heads;
-      if (rows <= kQueryRows && num_spans > 1 && num_partials_ + partials <= kMaxPartials) {
+      if (rows <= few_rows && num_spans > 1 && num_partials_ + partials <= kMaxPartials) {
         block.first_partial = num_partials_;
         num_partials_ += partials;
         split_blocks_.push_back(int(blocks_.size()));

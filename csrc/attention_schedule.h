@@ -11,7 +11,13 @@ namespace ringserve {
 constexpr int kSpanKeys = 256;
 constexpr int kTileKeys = 64;  // in a scaled format, their probabilities share a scale
 constexpr int kQueryRows = 48;
-constexpr size_t kAttentionScratchBytes = 240 << 10;
+constexpr size_t kAttentionWorkerBytes = 256 << 10;
+
+// A thread's memory for attention: its worker, and then one span of latents as values.
+inline size_t attention_scratch_bytes(const CacheView& cache) {
+  const size_t span_bytes = kSpanKeys / cache.block_size * cache.value_part_bytes + kOverread;
+  return kAttentionWorkerBytes + (cache.latent ? round_up(span_bytes, kCacheLine) : 0);
+}
 
 // The softmax over one span of keys, before it is merged with the others (as in flash decoding).
 // This header comes first, and the weighted sum of values starts at float kPartialHeader.
@@ -21,8 +27,8 @@ struct PartialHeader {
 };
 constexpr int kPartialHeader = 16;
 
-RINGSERVE_SHARED constexpr int partial_stride(int head_size) {
-  return kPartialHeader + round_up(head_size, kRowAlignment);
+RINGSERVE_SHARED constexpr int partial_stride(int value_size) {
+  return kPartialHeader + round_up(value_size, kRowAlignment);
 }
 
 // A segment's keys are cut into spans at every index that is a multiple of kSpanKeys.

@@ -11,8 +11,6 @@ namespace ringserve {
 namespace {
 
 constexpr int kSlabBlocks = 16;
-// Attention loads whole vectors, and may run this far past the last part.
-constexpr size_t kOverread = 4 * kCacheLine;
 
 void require_below(std::span<const int64_t> ids, int64_t limit, const char* message) {
   for (const int64_t id : ids) require(0 <= id && id < limit, message);
@@ -42,16 +40,31 @@ Cache::Cache(const FormatKernels& format, int num_blocks, int block_size,
           "the block size must be a power of two from 8 to 256");
   size_t block_bytes = 0;
   int slab_blocks = kSlabBlocks;
-  for (const auto& [layers, kv_heads, head_size] : groups) {
+  for (const auto& [layers, kv_heads, head_size, latent_size] : groups) {
     require(layers >= 0 && kv_heads > 0, "a layer group needs at least one head");
     require(head_size > 0 && head_size <= kMaxHeadSize && head_size % format.pack == 0,
             "the head size must be at most 512, even, and a multiple of 4 for an 8-bit cache");
-    const size_t elements = size_t(block_size) * head_size * format.element_bytes;
-    const size_t part_bytes = elements + (format.scaled ? block_size * sizeof(float) : 0);
-    views_.push_back(
-        {nullptr, layers, kv_heads, head_size, block_size, 0, elements, part_bytes, 0});
-    block_bytes = std::max(block_bytes, 2 * part_bytes * layers * kv_heads);
-    if (head_size != groups[0].head_size) slab_blocks = 1;
+    require(
+        latent_size == 0 || (latent_size > 0 && latent_size <= kMaxHeadSize &&
+                             latent_size % kMinBlockSize == 0 && head_size <= kMaxRotatedKeySize),
+        "a latent must be a multiple of 8 up to 512, and its rotated key at most 64");
+    const int value_size = latent_size ? latent_size : head_size;
+    const size_t dimension_bytes = size_t(block_size) * format.element_bytes;
+    const size_t scale_bytes = format.scaled ? block_size * sizeof(float) : 0;
+    CacheView& view = views_.emplace_back();
+    view.num_layers = layers;
+    view.num_kv_heads = kv_heads;
+    view.head_size = head_size;
+    view.value_size = value_size;
+    view.block_size = block_size;
+    view.latent = latent_size > 0;
+    view.scales_offset = head_size * dimension_bytes;
+    view.part_bytes = view.scales_offset + scale_bytes;
+    view.value_scales_offset = value_size * dimension_bytes;
+    view.value_part_bytes = view.value_scales_offset + scale_bytes;
+    block_bytes =
+        std::max(block_bytes, (view.part_bytes + view.value_part_bytes) * layers * kv_heads);
+    if (head_size != groups[0].head_size || view.latent) slab_blocks = 1;
   }
   if (double(block_bytes) * num_blocks > 0x1p60) throw std::bad_alloc();
   memory_ = Memory(block_bytes * round_up<size_t>(num_blocks, slab_blocks) + kOverread);
@@ -89,19 +102,28 @@ std::vector<std::byte> Cache::read_blocks(std::span<const int64_t> blocks) const
 
 void Cache::copy_token(const CacheView& view, HeadBlock source, int from, HeadBlock target,
                        int to) const {
-  const int pack = format_.pack, element = format_.element_bytes, size = view.head_size;
+  const int pack = format_.pack, element = format_.element_bytes, size = view.value_size;
   const int lane = pack * element;
-  copy_strided(source.keys + from * lane, target.keys + to * lane, lane, size / pack,
-               view.block_size * lane);
+  const auto copy_key = [&](const std::byte* source_part, std::byte* target_part, int width) {
+    copy_strided(source_part + from * lane, target_part + to * lane, lane, width / pack,
+                 view.block_size * lane);
+  };
   const auto value_offset = [&](int index) {
     return index / pack * size * lane + index % pack * element;
   };
-  copy_strided(source.values + value_offset(from), target.values + value_offset(to), element, size,
-               lane);
+  copy_key(source.keys, target.keys, view.head_size);
+  if (view.latent) {
+    copy_key(source.values, target.values, size);
+  } else {
+    copy_strided(source.values + value_offset(from), target.values + value_offset(to), element,
+                 size, lane);
+  }
   if (!format_.scaled) return;
-  const auto scale_offset = [&](int index) { return view.scales_offset + index * sizeof(float); };
-  std::memmove(target.keys + scale_offset(to), source.keys + scale_offset(from), sizeof(float));
-  std::memmove(target.values + scale_offset(to), source.values + scale_offset(from), sizeof(float));
+  const auto copy_scale = [&](const std::byte* sources, std::byte* targets) {
+    std::memmove(targets + to * sizeof(float), sources + from * sizeof(float), sizeof(float));
+  };
+  copy_scale(source.keys + view.scales_offset, target.keys + view.scales_offset);
+  copy_scale(source.values + view.value_scales_offset, target.values + view.value_scales_offset);
 }
 
 void Cache::copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets,

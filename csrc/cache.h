@@ -3,12 +3,13 @@
 // A part holds the keys, or the values, of one block, layer and head:
 //   keys    [head_size / pack][block_size][pack]    so that a lane owns a token
 //   values  [block_size / pack][head_size][pack]    so that a lane owns a dimension
-// In a scaled format, block_size float32 scales follow either.
+// In a scaled format, block_size float32 scales follow either. In latent attention, the latents
+// take the values' place but have the layout of keys.
 //
 // The pool is a row of slabs of 16 blocks, each [layer][head][keys, values][block] of parts. A
 // head's consecutive blocks are thus contiguous, which suits the hardware prefetcher, while a pool
-// that is little used still touches few pages. If layer groups differ in head size, their parts
-// could not share a slab, so each block is a slab of its own.
+// that is little used still touches few pages. Parts that differ in size could not share a
+// slab, so then each block is a slab of its own.
 #pragma once
 
 #include <span>
@@ -19,6 +20,9 @@ namespace ringserve {
 
 struct FormatKernels;
 
+// Attention loads whole vectors, and may run this far past the last part.
+constexpr size_t kOverread = 4 * kCacheLine;
+
 struct HeadBlock {
   std::byte *keys, *values;
 };
@@ -26,13 +30,19 @@ struct HeadBlock {
 // The pool as one layer group sees it.
 struct CacheView {
   std::byte* data;
-  int num_layers, num_kv_heads, head_size, block_size;
-  int slab_blocks;  // a power of two
-  size_t scales_offset, part_bytes, block_bytes;
+  int num_layers, num_kv_heads, head_size, value_size, block_size;
+  bool latent;
+  int slab_blocks;                   // a power of two
+  size_t scales_offset, part_bytes;  // of keys
+  size_t value_scales_offset, value_part_bytes;
+  size_t block_bytes;
+
+  // A query has a number for each of a key's, and then for each of a latent's.
+  RINGSERVE_SHARED int query_size() const { return head_size + (latent ? value_size : 0); }
 
   // A block's keys lie at head_start + block_offset.
   RINGSERVE_SHARED std::byte* head_start(int layer, int head) const {
-    return data + 2 * part_bytes * slab_blocks * (layer * num_kv_heads + head);
+    return data + (part_bytes + value_part_bytes) * slab_blocks * (layer * num_kv_heads + head);
   }
 
   RINGSERVE_SHARED size_t block_offset(int block) const {
@@ -49,7 +59,7 @@ struct CacheView {
 };
 
 struct KvCacheSpec {
-  int32_t num_layers, num_kv_heads, head_size;
+  int32_t num_layers, num_kv_heads, head_size, latent_size;
 };
 
 class Cache {

@@ -17,6 +17,7 @@ constexpr int kGroupSize = 32;        // inputs that share a scale in int8
 constexpr int kScaleAlignment = 16;   // in FP8, the inputs that share one are a multiple of this
 constexpr int kRowAlignment = 64;     // rows of floats are padded to a multiple of this many
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxRotatedKeySize = 64;  // beside a latent
 constexpr int kMinBlockSize = 8;
 
 template <class T>

@@ -126,7 +126,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
   };
   plan_.clear();
   limits_.embedding_rows = limits_.vocab_size = limits_.num_groups = 0;
-  thread_scratch_bytes_ = kAttentionScratchBytes;
+  thread_scratch_bytes_ = kAttentionWorkerBytes;
   for (const Matrix& matrix : matrices_) {
     thread_scratch_bytes_ =
         std::max(thread_scratch_bytes_, round_up(matrix.scratch_bytes, kCacheLine));
@@ -142,6 +142,8 @@ void Executor::set_plan(std::span<const Operation> plan) {
         std::max(thread_scratch_bytes_, 3 * row_stride(op.output_width) * sizeof(float));
     if (op.kind == Kind::kExperts) {
       expert_runner_.reserve(expert_matrices(op), int(op.router.top_k), rows);
+    } else if (op.kind == Kind::kHeadLinear) {
+      thread_scratch_bytes_ = std::max(thread_scratch_bytes_, head_matrices(op).scratch_bytes());
     } else if (op.kind == Kind::kEmbed) {
       require(!matrices_.at(op.weight).scale_group, "an embedding cannot be FP8 or 4 bits");
       const int table_rows = matrices_.at(op.weight).outputs;
@@ -154,13 +156,17 @@ void Executor::set_plan(std::span<const Operation> plan) {
       require(layer >= 0 && layer < cache().views().at(group).num_layers,
               "a layer lies outside the cache");
       limits_.num_groups = std::max(limits_.num_groups, int(group) + 1);
+      thread_scratch_bytes_ =
+          std::max(thread_scratch_bytes_, attention_scratch_bytes(cache().views()[group]));
     }
   }
   schedules_.resize(limits_.num_groups);
   next_weights_.assign(plan.size(), {});
   for (int i = int(plan.size()) - 1; i > 0; --i) {
     next_weights_[i - 1] = next_weights_[i];
-    if (plan[i].kind == Kind::kLinear) next_weights_[i - 1] = matrices_.at(plan[i].weight).streams;
+    if (plan[i].kind == Kind::kLinear || plan[i].kind == Kind::kHeadLinear) {
+      next_weights_[i - 1] = matrices_.at(plan[i].weight).streams;
+    }
     if (plan[i].kind == Kind::kExperts) next_weights_[i - 1] = {};  // they are not chosen yet
   }
   plan_.assign(plan.begin(), plan.end());
@@ -199,6 +205,9 @@ void Executor::run(const Step& step, const LinkCallback& exchange) {
         break;
       case Kind::kLinear:
         linear(op, rows);
+        break;
+      case Kind::kHeadLinear:
+        head_linear(op, rows);
         break;
       case Kind::kRopeStore:
         rope_store(op, step, rows);
@@ -340,12 +349,30 @@ void Executor::linear(const Operation& op, int rows) {
   });
 }
 
+HeadLinear Executor::head_matrices(const Operation& op) const {
+  require(!matrices_.at(op.weight).scale_group, "a head's matrix cannot be FP8 or 4 bits");
+  require(op.num_heads > 0 && size_t(op.weight + op.num_heads) <= matrices_.size(),
+          "a head's matrix is missing");
+  return {std::span(matrices_).subspan(op.weight, op.num_heads), int(op.input_width)};
+}
+
+void Executor::head_linear(const Operation& op, int rows) {
+  const HeadLinear heads = head_matrices(op);
+  const Rows input = floats(op.input, rows, op.input_width);
+  const Rows output = floats(op.output, rows, op.output_width);
+  pool_.for_each(heads.count_tasks(rows), [&](int task, int thread) {
+    heads.run(task, rows, input, output, thread_scratch(thread));
+  });
+  pack(op, rows);
+}
+
 void Executor::route(const Operation& op, int rows) {
   const Router router{
       .num_experts = int(op.router.num_experts),
       .top_k = int(op.router.top_k),
       .num_groups = int(op.router.num_groups),
       .top_groups = int(op.router.top_groups),
+      .group_experts = int(op.router.group_experts),
       .sigmoid = op.router.sigmoid != 0,
       .renormalize = op.router.renormalize != 0,
       .selection_bias = vector(op.router.selection_bias),

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "experts.h"
+#include "head_linear.h"
 #include "plan.h"
 #include "thread_pool.h"
 
@@ -64,6 +65,7 @@ class Executor {
   void gate(const Operation& op, int rows);
   void pack(const Operation& op, int rows);
   void linear(const Operation& op, int rows);
+  void head_linear(const Operation& op, int rows);
   void route(const Operation& op, int rows);
   void experts(const Operation& op, int rows);
   void rope_store(const Operation& op, const Step& step, int rows);
@@ -79,6 +81,7 @@ class Executor {
   Attention describe_attention(const Operation& op, const Step& step, int rows);
   Rows floats(int64_t buffer, int rows, int64_t width);
   void* packed(int64_t buffer, int rows, int64_t reader);
+  HeadLinear head_matrices(const Operation& op) const;
   std::span<const Matrix> expert_matrices(const Operation& op) const;
   // "fp8" has a variant for each precision of activations.
   const FormatKernels& named_format(std::string_view name) const;

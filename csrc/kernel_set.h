@@ -63,7 +63,7 @@ struct Matmul {
 };
 
 struct Router {
-  int num_experts, top_k, num_groups, top_groups;
+  int num_experts, top_k, num_groups, top_groups, group_experts;
   bool sigmoid, renormalize;
   const float* selection_bias;  // or null
   const float* expert_scales;

@@ -18,7 +18,8 @@ enum class Kind : int64_t {
   kGate,
   kPack,  // only packs its `output`, for a matrix whose format the producer did not serve
   kRoute,
-  kExperts  // its `weight` is the first of two matrices for each expert
+  kExperts,     // its `weight` is the first of two matrices for each expert
+  kHeadLinear,  // its `weight` is the first of one matrix for each head
 };
 
 // ringserve.backends.protocol.AttentionLayer says what these mean.
@@ -30,7 +31,7 @@ struct AttentionParameters {
 
 // And ringserve.backends.protocol.Router these.
 struct RouterParameters {
-  int64_t num_experts, top_k, sigmoid, renormalize, num_groups, top_groups;
+  int64_t num_experts, top_k, sigmoid, renormalize, num_groups, top_groups, group_experts;
   int64_t selection_bias, expert_scales;
 };
 
@@ -45,6 +46,7 @@ struct Operation {
   int64_t output, packed;
   int64_t packed_for;  // the matrix whose format the packed rows take
   int64_t weight;
+  int64_t num_heads;  // of kHeadLinear
   double scale, eps, soft_cap;
   Gating gating;
   AttentionParameters attention;

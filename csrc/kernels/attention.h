@@ -5,6 +5,7 @@
 // zero. So a row's bits depend neither on the rows beside it nor on who computed which span.
 #pragma once
 
+#include "kernels/latent.h"
 #include "kernels/partials.h"
 #include "kernels/prefetch_order.h"
 #include "kernels/rows.h"
@@ -33,7 +34,7 @@ class AttentionWorker {
     const AttentionTask& task = layer.tasks[task_index];
     const QueryBlock& block = layer.query_blocks[task.block];
     const bool split = block.first_partial >= 0;
-    const int stride = partial_stride(layer.cache.head_size);
+    const int stride = partial_stride(layer.cache.value_size);
     for (int row = 0; !split && row < block.num_rows; ++row) clear_partial(merged_ + row * stride);
     if (previous < 0 || layer.tasks[previous].block != task.block ||
         layer.tasks[previous].head != task.head) {
@@ -42,10 +43,10 @@ class AttentionWorker {
 
     for (int s = task.first_span; s < task.end_span; ++s) {
       const Span& span = layer.spans[s];
-      prefetch_order_.plan(layer, task_index, s);
+      prefetch_order_.plan(layer, task_index, s, transposed_latents());
       if (kFetchesSpans)
         prefetch_order_.share_out(count_prefetch_points(layer.cache, span, block.num_rows));
-      has_value_scales_ = false;
+      has_values_ = false;
       if (s == task.first_span && (previous < 0 || previous != task_index - 1)) {
         prefetch_order_.fetch_start();
       }
@@ -57,7 +58,8 @@ class AttentionWorker {
             split ? layer.partials + block.partial_index(task.head, s, row) * stride : partials_;
         attend_rows(layer, block, span, task.head, row, rows, partials);
         for (int r = 0; !split && r < rows; ++r) {
-          merge_partial(partials + r * stride, layer.cache.head_size, merged_ + (row + r) * stride);
+          merge_partial(partials + r * stride, layer.cache.value_size,
+                        merged_ + (row + r) * stride);
         }
       }
     }
@@ -75,27 +77,49 @@ class AttentionWorker {
   static constexpr bool kNarrow = F::kScaled && kNarrowSums;
   static constexpr bool kFetchesSpans = F::kScaled && kSpanCacheLevel > 0;
   using Part = typename PrefetchOrder<kFetchesSpans>::Part;
+  using Scores = float[kSpanKeys + kLanes];
+  static constexpr int kMaxQuerySize = kMaxRotatedKeySize + kMaxHeadSize;
+
+  // The operands of one product of queries and keys. Latent attention has two.
+  struct Keys {
+    int size;
+    ptrdiff_t shift;   // from the parts that prefetch_order_ lists as keys
+    int query_column;  // where their queries start in a row of queries_
+    const InputScale* query_scales;
+    Scores* scores;
+  };
 
   // How often fetch_share is called for a span: in both matmuls' loops, and in each row's softmax.
   static int count_prefetch_points(const CacheView& cache, const Span& span, int rows) {
     constexpr int kWidth = kAttentionVectors * kLanes;
-    const int in_products = kTileKeys / kWidth + divide_up(cache.head_size, kWidth);
+    const int in_products = kTileKeys / kWidth + divide_up(cache.value_size, kWidth);
     const int tiles = (span.end_key - span.first_key) / kTileKeys;
     return tiles * (divide_up(rows, kAttentionRows) * in_products + rows);
   }
 
   void encode_queries(const Attention& layer, const QueryBlock& block, int kv_head,
                       const Segment& segment) {
-    const int size = layer.cache.head_size;
-    // Scores are kept in base 2.
-    const float factor = layer.scale * kLog2E * (kIsFp8<F> ? F::kUnit * layer.key_scale : 1);
+    const CacheView& cache = layer.cache;
+    const auto encode = [&](const Head& head, int size, float fp8_scale, Input* target) {
+      // Scores are kept in base 2.
+      const float factor = layer.scale * kLog2E * (kIsFp8<F> ? F::kUnit * fp8_scale : 1);
+      InputScale scale = encode_input<F>(head.values, size, target);
+      scale.scale = max(0x1p-100f, scale.scale * factor);  // a masked score must stay -inf
+      return scale;
+    };
     for (int row = 0; row < block.num_rows; ++row) {
       const QueryRow query(layer, block, kv_head, row);
-      Head head(layer.qkv.row(int(block.chunk->first_row) + query.token) + query.head * size, size);
+      const float* source = layer.qkv.row(int(block.chunk->first_row) + query.token) +
+                            query.head * cache.query_size();
+      Head head(source, cache.head_size);
       const int64_t rope_row = segment.rope_row + (segment.query_moves ? query.token : 0);
       head.rotate(layer.rope + rope_row * layer.rotary_size, layer.rotary_size);
-      InputScale& scale = query_scales_[row] = encode_input<F>(head.values, size, queries_[row]);
-      scale.scale = max(0x1p-100f, scale.scale * factor);  // a masked score must stay -inf
+      query_scales_[row] = encode(head, cache.head_size, layer.key_scale, queries_[row]);
+      if (cache.latent) {
+        latent_query_scales_[row] =
+            encode(Head(source + cache.head_size, cache.value_size), cache.value_size,
+                   layer.value_scale, queries_[row] + kMaxRotatedKeySize);
+      }
       visible_[row] = visible_positions(*block.chunk, segment, query.token, layer.window);
     }
     encoded_for_ = &segment;
@@ -104,7 +128,7 @@ class AttentionWorker {
   void attend_rows(const Attention& layer, const QueryBlock& block, const Span& span, int kv_head,
                    int first_row, int rows, float* partials) {
     const CacheView& cache = layer.cache;
-    const int stride = partial_stride(cache.head_size);
+    const int stride = partial_stride(cache.value_size);
     const int64_t origin = span.first_index - span.segment->offset;
     const auto clip = [origin](int64_t position) {
       return int(min(max(position, origin), origin + kSpanKeys) - origin);
@@ -121,11 +145,15 @@ class AttentionWorker {
     if (tiles.empty()) return;
 
     const bool fetches = prefetch_order_.key_lead() > 0;
-    with_variant(rows, fetches,
-                 [&]<int Rows, bool Fetch>() { score<Rows, Fetch>(cache, tiles, first_row); });
+    if (cache.latent) {
+      score_latents(cache, tiles, first_row, rows, fetches);
+    } else {
+      score(cache, {cache.head_size, 0, 0, query_scales_, scores_}, tiles, first_row, rows,
+            fetches);
+    }
     float factors[kAttentionRows];  // the scale that is still to be applied to the scores
     for (int r = 0; r < rows; ++r) {
-      factors[r] = query_scales_[first_row + r].scale;
+      factors[r] = cache.latent ? 1 : query_scales_[first_row + r].scale;
       if (layer.soft_cap > 0) factors[r] = cap(scores_[r], tiles, factors[r], layer.soft_cap);
       mask(scores_[r], tiles, visible[r]);
       if (!block.probe) continue;
@@ -137,7 +165,7 @@ class AttentionWorker {
         target[shift + key] = scores_[r][key] * factors[r];
       }
     }
-    if (F::kScaled && !has_value_scales_) gather_value_scales(cache, span);
+    if (!has_values_) prepare_values(cache, span);
     softmax(rows, tiles, factors, partials, stride);
     with_variant(rows, fetches, [&]<int Rows, bool Fetch>() {
       if constexpr (kNarrow) {
@@ -157,14 +185,22 @@ class AttentionWorker {
                                   [&]<int Rows>() { body.template operator()<Rows, true>(); });
   }
 
-  // scores_ = queries . keys, still without the queries' scales.
+  // scores = queries . keys, still without the queries' scales.
+  RINGSERVE_INLINE void score(const CacheView& cache, const Keys& operands, KeyRange tiles,
+                              int first_row, int rows, bool fetches) {
+    with_variant(rows, fetches, [&]<int Rows, bool Fetch>() {
+      score_rows<Rows, Fetch>(cache, operands, tiles, first_row);
+    });
+  }
+
   template <int Rows, bool Fetch>
-  [[gnu::noinline]] void score(const CacheView& cache, KeyRange tiles, int first_row) {
+  [[gnu::noinline]] void score_rows(const CacheView& cache, const Keys& operands, KeyRange tiles,
+                                    int first_row) {
+    const auto [size, shift, query_column, query_scales, scores] = operands;
     // Where a block is narrower than a vector, the next vector's scores overwrite the spare lanes.
     const int width = min(kLanes, cache.block_size);
     const int pack_stride = cache.block_size * F::kPack;
-    const int head_size = cache.head_size;
-    const size_t scales_offset = cache.scales_offset;
+    const ptrdiff_t scales_offset = shift + size * cache.block_size * ptrdiff_t(sizeof(Stored));
     const int mask = cache.block_size - 1, lead = prefetch_order_.key_lead();
     for (int key = tiles.first; key < tiles.end; key += kAttentionVectors * width) {
       const Stored *keys[kAttentionVectors], *ahead[kAttentionVectors];
@@ -173,45 +209,74 @@ class AttentionWorker {
       for (int v = 0; v < kAttentionVectors; ++v) {
         const Part* part = prefetch_order_.keys(key + v * width);
         const int index = (key + v * width) & mask;
-        keys[v] = reinterpret_cast<const Stored*>(part[0]) + index * F::kPack;
-        ahead[v] = reinterpret_cast<const Stored*>(part[lead]) + index * F::kPack;
+        keys[v] = reinterpret_cast<const Stored*>(part[0] + shift) + index * F::kPack;
+        ahead[v] = reinterpret_cast<const Stored*>(part[lead] + shift) + index * F::kPack;
         if constexpr (F::kScaled && Fetch) {
           prefetch(part[lead] + scales_offset + index * sizeof(float));
-          prefetch(*prefetch_order_.values(key + v * width) + scales_offset +
+          prefetch(*prefetch_order_.values(key + v * width) + cache.value_scales_offset +
                    index * sizeof(float));
         }
         RINGSERVE_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          sums[r][v] = Sum(splat(F::kScaled ? query_scales_[first_row + r].first_sum : 0));
+          sums[r][v] = Sum(splat(F::kScaled ? query_scales[first_row + r].first_sum : 0));
         }
       }
       prefetch_order_.fetch_share();
-      const Input* queries = queries_[first_row];
+      const Input* queries = queries_[first_row] + query_column;
       size_t offset = 0;
-      for (int d = 0; d < head_size; d += F::kPack, offset += pack_stride) {
+      for (int d = 0; d < size; d += F::kPack, offset += pack_stride) {
         RINGSERVE_UNROLL
         for (int v = 0; v < kAttentionVectors * Fetch; ++v) prefetch(ahead[v] + offset);
-        accumulate<F>(sums, [&](int v) { return keys[v] + offset; }, queries + d, kMaxHeadSize);
+        accumulate<F>(sums, [&](int v) { return keys[v] + offset; }, queries + d, kMaxQuerySize);
       }
       RINGSERVE_UNROLL
       for (int v = 0; v < kAttentionVectors; ++v) {
         const int first = key + v * width;
         Floats key_scale = splat(1.0f);
         if constexpr (F::kScaled) {
-          const size_t offset = scales_offset + (first & mask) * sizeof(float);
+          const ptrdiff_t offset = scales_offset + (first & mask) * ptrdiff_t(sizeof(float));
           key_scale = load_as<Floats>(*prefetch_order_.keys(first) + offset);
         }
         RINGSERVE_UNROLL
-        for (int r = 0; r < Rows; ++r) store(scores_[r] + first, to_floats(sums[r][v]) * key_scale);
+        for (int r = 0; r < Rows; ++r) store(scores[r] + first, to_floats(sums[r][v]) * key_scale);
       }
     }
   }
 
-  void gather_value_scales(const CacheView& cache, const Span& span) {
-    has_value_scales_ = true;
+  // Scores are the sum of two products, each with its own scales: in trained models the rotated key
+  // is far larger than the latent, and would leave it few of int8's steps.
+  void score_latents(const CacheView& cache, KeyRange tiles, int first_row, int rows,
+                     bool fetches) {
+    const Keys latents{cache.value_size, 0, kMaxRotatedKeySize, latent_query_scales_, scores_};
+    const Keys rotated{cache.head_size, -ptrdiff_t(cache.values_offset()), 0, query_scales_,
+                       rotated_scores_};
+    score(cache, rotated, tiles, first_row, rows, fetches);
+    score(cache, latents, tiles, first_row, rows, fetches);
+    for (int r = 0; r < rows; ++r) {
+      const float rotated_scale = query_scales_[first_row + r].scale;
+      const Floats scale = splat(latent_query_scales_[first_row + r].scale);
+      for (int key = tiles.first; key < tiles.end; key += kLanes) {
+        store(scores_[r] + key,
+              fma(load(scores_[r] + key), scale, load(rotated_scores_[r] + key) * rotated_scale));
+      }
+    }
+  }
+
+  std::byte* transposed_latents() {
+    return reinterpret_cast<std::byte*>(this) + kAttentionWorkerBytes;
+  }
+
+  // Transposes the span's latents, and gathers its values' scales.
+  void prepare_values(const CacheView& cache, const Span& span) {
+    has_values_ = true;
     const int width = min(kLanes, cache.block_size), mask = cache.block_size - 1;
-    const size_t offset = cache.scales_offset;
-    for (int key = span.first_key; key < span.end_key; key += width) {
+    const size_t offset = cache.value_scales_offset;
+    const int run = min(kTileKeys, cache.block_size);
+    for (int key = span.first_key; cache.latent && key < span.end_key; key += run) {
+      transpose_latents<F>(cache, *prefetch_order_.keys(key), key & mask, (key & mask) + run,
+                           const_cast<std::byte*>(*prefetch_order_.values(key)));
+    }
+    for (int key = span.first_key; F::kScaled && key < span.end_key; key += width) {
       store(value_scales_ + key,
             load_as<Floats>(*prefetch_order_.values(key) + offset + (key & mask) * sizeof(float)));
     }
@@ -340,26 +405,26 @@ class AttentionWorker {
   // nothing uses their sums.
   template <int Rows, bool Fetch>
   [[gnu::noinline]] void sum_values(const Attention& layer, KeyRange tiles, float* partials) {
-    const int head_size = layer.cache.head_size;
-    const int stride = partial_stride(head_size);
+    const int value_size = layer.cache.value_size;
+    const int stride = partial_stride(value_size);
     const int run = min(kTileKeys, layer.cache.block_size);
     const int summed = F::kScaled ? kTileKeys : tiles.end - tiles.first;  // keys, in registers
     const float unit = kIsFp8<F> ? F::kUnit * layer.value_scale : 1;
     const int mask = layer.cache.block_size - 1, lead = prefetch_order_.value_lead();
-    const size_t scales_offset = layer.cache.scales_offset;
+    const size_t scales_offset = layer.cache.value_scales_offset;
     for (int first = tiles.first; first < tiles.end; first += summed) {
-      for (int d = 0; d < head_size; d += kAttentionVectors * kLanes) {
+      for (int d = 0; d < value_size; d += kAttentionVectors * kLanes) {
         prefetch_order_.fetch_share();
         Sum sums[Rows][kAttentionVectors] = {};
         for (int key = first; key < first + summed; key += run) {
           const Part* part = prefetch_order_.values(key);
-          const int offset = (key & mask) * head_size + d * F::kPack;
+          const int offset = (key & mask) * value_size + d * F::kPack;
           const auto* values = reinterpret_cast<const Stored*>(part[0]) + offset;
           const ptrdiff_t distance = part[lead] - part[0];
           if (F::kScaled && Fetch)
             prefetch(part[lead] + scales_offset + (key & mask) * sizeof(float));
           const Input* weights = reinterpret_cast<const Input*>(weights_) + key;
-          for (int i = 0; i < run; i += F::kPack, values += head_size * F::kPack) {
+          for (int i = 0; i < run; i += F::kPack, values += value_size * F::kPack) {
             RINGSERVE_UNROLL
             for (int j = 0; j < kAttentionVectors * kVector * int(sizeof(Stored)) * Fetch;
                  j += kCacheLine) {
@@ -380,18 +445,18 @@ class AttentionWorker {
   [[gnu::noinline]] void sum_values_narrow(const CacheView& cache, KeyRange tiles,
                                            float* partials) {
     constexpr int kRuns = kTileKeys / kMinBlockSize;
-    const size_t head_size = cache.head_size;
-    const int stride = partial_stride(cache.head_size);
+    const size_t value_size = cache.value_size;
+    const int stride = partial_stride(cache.value_size);
     const int mask = cache.block_size - 1, lead = prefetch_order_.value_lead();
     for (int first = tiles.first; first < tiles.end; first += kTileKeys) {
       Part runs[kRuns], ahead[kRuns];
       for (int run = 0; run < kRuns; ++run) {
         const int key = first + run * kMinBlockSize;
         const Part* part = prefetch_order_.values(key);
-        runs[run] = part[0] + (key & mask) * head_size;
-        if (Fetch) ahead[run] = part[lead] + (key & mask) * head_size;
+        runs[run] = part[0] + (key & mask) * value_size;
+        if (Fetch) ahead[run] = part[lead] + (key & mask) * value_size;
       }
-      for (size_t d = 0; d < head_size; d += kAttentionVectors * kLanes) {
+      for (size_t d = 0; d < value_size; d += kAttentionVectors * kLanes) {
         prefetch_order_.fetch_share();
         Sum sums[Rows][kAttentionVectors] = {};
 #pragma GCC unroll 1
@@ -400,7 +465,7 @@ class AttentionWorker {
           RINGSERVE_UNROLL
           for (int i = 0; i < kNarrowKeys; i += F::kPack) {
             const int run = key / kMinBlockSize + i / kMinBlockSize;
-            const size_t offset = i % kMinBlockSize * head_size + d * F::kPack;
+            const size_t offset = i % kMinBlockSize * value_size + d * F::kPack;
             const auto* values = reinterpret_cast<const Stored*>(runs[run] + offset);
             if (Fetch) prefetch(ahead[run] + offset);
             accumulate<typename F::Values>(
@@ -436,8 +501,8 @@ class AttentionWorker {
     }
   }
 
-  alignas(kCacheLine) Input queries_[kQueryRows][kMaxHeadSize];
-  alignas(kCacheLine) float scores_[kAttentionRows][kSpanKeys + kLanes];
+  alignas(kCacheLine) Input queries_[kQueryRows][kMaxQuerySize];
+  alignas(kCacheLine) Scores scores_[kAttentionRows];
   alignas(kCacheLine) float value_scales_[kSpanKeys + kLanes];
   alignas(kCacheLine) Input weights_[kAttentionRows][kSpanKeys];
   alignas(kCacheLine) float partials_[kAttentionRows * kMaxStride];
@@ -446,15 +511,17 @@ class AttentionWorker {
   Floats weight_scales_[kAttentionRows];  // a lane for each tile
   Words largest_sums_[kNarrow ? kAttentionRows : 1][kSpanTiles];
   InputScale query_scales_[kQueryRows];
+  InputScale latent_query_scales_[kQueryRows];
+  alignas(kCacheLine) Scores rotated_scores_[kAttentionRows];
   PositionRange visible_[kQueryRows];
   const Segment* encoded_for_;  // the segment that queries_ are rotated for
-  bool has_value_scales_;
+  bool has_values_;             // whether prepare_values has run for this span
   PrefetchOrder<kFetchesSpans> prefetch_order_;
 };
 
 template <class F>
 void attend(const Attention& layer, int task, int previous, void* scratch) {
-  static_assert(sizeof(AttentionWorker<F>) <= kAttentionScratchBytes);
+  static_assert(sizeof(AttentionWorker<F>) <= kAttentionWorkerBytes);
   static_cast<AttentionWorker<F>*>(scratch)->run(layer, task, previous);
 }
 

@@ -23,16 +23,16 @@ inline float power_of_two(float exponent) {
   return std::bit_cast<float>((127 + int(max(exponent, -127.0f))) << 23);
 }
 
-inline void merge_partial(const float* source, int head_size, float* target) {
+inline void merge_partial(const float* source, int value_size, float* target) {
   const PartialHeader from = load_as<PartialHeader>(source);
   const PartialHeader to = load_as<PartialHeader>(target);
   if (from.total == 0) return;
-  if (to.total == 0) return convert(source, kPartialHeader + head_size, target);
+  if (to.total == 0) return convert(source, kPartialHeader + value_size, target);
   const float peak = max(to.peak, from.peak);
   const float keep = power_of_two(to.peak - peak), take = power_of_two(from.peak - peak);
   const PartialHeader merged{peak, to.total * keep + from.total * take};
   std::memcpy(target, &merged, sizeof merged);
-  for (int d = kPartialHeader; d < kPartialHeader + head_size; d += kLanes) {
+  for (int d = kPartialHeader; d < kPartialHeader + value_size; d += kLanes) {
     store(target + d, fma(load(target + d), splat(keep), load(source + d) * take));
   }
 }
@@ -45,7 +45,7 @@ inline float sink_weight(const Attention& layer, int head, float peak) {
 
 inline void write_output(const Attention& layer, const QueryBlock& block, int kv_head, int row,
                          const float* partial) {
-  const int size = layer.cache.head_size;
+  const int size = layer.cache.value_size;
   const QueryRow query(layer, block, kv_head, row);
   float* target = layer.output.row(int(block.chunk->first_row) + query.token) + query.head * size;
   const auto [peak, total] = load_as<PartialHeader>(partial);
@@ -58,13 +58,13 @@ inline void write_output(const Attention& layer, const QueryBlock& block, int kv
 }
 
 inline void merge_spans(const Attention& layer, const QueryBlock& block, int kv_head) {
-  const int stride = partial_stride(layer.cache.head_size);
+  const int stride = partial_stride(layer.cache.value_size);
   const auto partial = [&](int span, int row) {
     return layer.partials + block.partial_index(kv_head, span, row) * stride;
   };
   for (int s = block.first_span + 1; s < block.end_span; ++s) {
     for (int row = 0; row < block.num_rows; ++row) {
-      merge_partial(partial(s, row), layer.cache.head_size, partial(block.first_span, row));
+      merge_partial(partial(s, row), layer.cache.value_size, partial(block.first_span, row));
     }
   }
   for (int row = 0; row < block.num_rows; ++row) {

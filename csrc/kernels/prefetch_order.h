@@ -14,12 +14,15 @@ namespace ringserve::RINGSERVE_ISA {
 // share at a time, and a short lead then only moves them from L2 to L1. That is faster on a CPU
 // that reads two streams faster than one (Zen 3, Ice Lake). On others it is slower, because the L1
 // misses then wait behind the requests to memory.
+//
+// In latent attention the latents count as the keys, and their transposed copies as the values.
 template <bool WholeSpans>
 class PrefetchOrder {
  public:
   using Part = const std::byte*;
 
-  void plan(const Attention& layer, int task_index, int s) {
+  void plan(const Attention& layer, int task_index, int s, Part transposed) {
+    transposed_ = transposed;
     const AttentionTask* task = layer.tasks + task_index;
     shift_ = __builtin_ctz(layer.cache.block_size);
     first_ = layer.spans[s].first_key >> shift_;
@@ -31,7 +34,7 @@ class PrefetchOrder {
     const int most = kSpanKeys >> shift_;
     while (next < parts_ + 2 * (count_ + most)) *next++ = parts_[count_];
 
-    part_bytes_ = int(layer.cache.part_bytes);
+    part_bytes_ = int(layer.cache.value_part_bytes);
     lead_ = min(WholeSpans ? 1 : divide_up(kFetchDistance * 3 / 4, part_bytes_), most);
     softmax_parts_ = min(kFetchDistance / 2 / part_bytes_, most);
   }
@@ -87,8 +90,14 @@ class PrefetchOrder {
     const size_t* offsets = layer.block_offsets + span.first_block + first;
     const Part keys = layer.cache.head_start(layer.index, head);
     const Part values = keys + layer.cache.values_offset();
-    for (int b = 0; b < count; ++b) parts[b] = keys + offsets[b];
-    for (int b = 0; b < count; ++b) parts[count + b] = values + offsets[b];
+    if (layer.cache.latent) {
+      const size_t part_bytes = layer.cache.value_part_bytes;
+      for (int b = 0; b < count; ++b) parts[b] = values + offsets[b];
+      for (int b = 0; b < count; ++b) parts[count + b] = transposed_ + b * part_bytes;
+    } else {
+      for (int b = 0; b < count; ++b) parts[b] = keys + offsets[b];
+      for (int b = 0; b < count; ++b) parts[count + b] = values + offsets[b];
+    }
     return parts + 2 * count;
   }
 
@@ -98,6 +107,7 @@ class PrefetchOrder {
   }
 
   Part parts_[4 * kSpanKeys / kMinBlockSize];
+  Part transposed_;
   int shift_;          // log2 of the block size
   int first_, count_;  // of the span's blocks
   int part_bytes_, lead_, softmax_parts_;

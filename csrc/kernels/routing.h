@@ -39,7 +39,7 @@ inline void drop_groups(const Router& router, float* ranked, float* group_scores
       second = max(second, min(first, ranked[i]));
       first = max(first, ranked[i]);
     }
-    group_scores[g] = first + second;
+    group_scores[g] = router.group_experts == 1 ? first : first + second;
   }
   for (int kept = 0; kept < router.top_groups; ++kept) {
     group_scores[best_of(group_scores, router.num_groups)] = -kInfinity;

@@ -49,6 +49,7 @@ struct Head {
   alignas(Floats) float values[kMaxHeadSize];
 
   Head(const float* source, int size) {
+    if (size <= 0) __builtin_unreachable();  // or GCC warns that no value may be set
     int i = 0;
     for (; i + kLanes <= size; i += kLanes) store(values + i, load(source + i));
     if (i < size) {
@@ -79,20 +80,20 @@ struct Head {
   }
 };
 
-// Encodes a key or a value. In a scaled format the scale goes to its place in `part`.
+// Encodes a key or a value. In a scaled format the scale goes to its place among `scales`.
 template <class F>
-void encode_head(const Head& head, float fp8_scale, const CacheView& cache, std::byte* part,
-                 int index, typename F::Stored* target) {
+void encode_head(const Head& head, int size, float fp8_scale, std::byte* scales, int index,
+                 typename F::Stored* target) {
   if constexpr (F::kScaled) {
-    const Floats scale = largest_magnitude(head.values, cache.head_size) * (1.0f / 127);
-    quantize(head.values, cache.head_size, reciprocal_or_zero(scale), F::kBias, target);
-    reinterpret_cast<float*>(part + cache.scales_offset)[index] = scale[0];
+    const Floats scale = largest_magnitude(head.values, size) * (1.0f / 127);
+    quantize(head.values, size, reciprocal_or_zero(scale), F::kBias, target);
+    reinterpret_cast<float*>(scales)[index] = scale[0];
   } else if constexpr (kIsFp8<F>) {
-    for (int i = 0; i < cache.head_size; i += kLanes) {
+    for (int i = 0; i < size; i += kLanes) {
       store(target + i, load(head.values + i) / fp8_scale);
     }
   } else {
-    convert(head.values, cache.head_size, target);
+    convert(head.values, size, target);
   }
 }
 
@@ -113,7 +114,7 @@ template <class F>
 void rope_store(const Attention& layer, int token) {
   using Stored = typename F::Stored;
   const CacheView& cache = layer.cache;
-  const int size = cache.head_size;
+  const int size = cache.head_size, value_size = cache.value_size;
   float* queries = layer.qkv.row(token);
   const float* keys = queries + layer.num_heads * size;
   const float* values = keys + cache.num_kv_heads * size;
@@ -133,17 +134,26 @@ void rope_store(const Attention& layer, int token) {
   for (int h = 0; h < cache.num_kv_heads; ++h) {
     Stored encoded[kMaxHeadSize];
     const HeadBlock target = cache.locate(block, layer.index, h);
+    const auto store_as_key = [&](const Head& head, int width, float scale, std::byte* part) {
+      Stored* elements = reinterpret_cast<Stored*>(part);
+      auto* scales = reinterpret_cast<std::byte*>(elements + width * cache.block_size);
+      encode_head<F>(head, width, scale, scales, index, encoded);
+      scatter_packs<F>(encoded, width, elements + index * F::kPack, cache.block_size * F::kPack);
+    };
 
     Head key(keys + h * size, size);
     key.normalize(layer.key_norm, size, layer.norm_eps);
     key.rotate(layer.rope + size_t(token) * layer.rotary_size, layer.rotary_size);
-    encode_head<F>(key, layer.key_scale, cache, target.keys, index, encoded);
-    scatter_packs<F>(encoded, size, reinterpret_cast<Stored*>(target.keys) + index * F::kPack,
-                     cache.block_size * F::kPack);
+    store_as_key(key, size, layer.key_scale, target.keys);
 
-    Head value(values + h * size, size);
-    value.normalize(layer.value_norm, size, layer.norm_eps);
-    encode_head<typename F::Values>(value, layer.value_scale, cache, target.values, index, encoded);
+    Head value(values + h * value_size, value_size);
+    value.normalize(layer.value_norm, value_size, layer.norm_eps);
+    if (cache.latent) {
+      store_as_key(value, value_size, layer.value_scale, target.values);
+      continue;
+    }
+    encode_head<typename F::Values>(value, size, layer.value_scale,
+                                    target.values + cache.value_scales_offset, index, encoded);
     Stored* lane = reinterpret_cast<Stored*>(target.values) + index / F::kPack * F::kPack * size +
                    index % F::kPack;
     for (int d = 0; d < size; ++d) lane[d * F::kPack] = encoded[d];

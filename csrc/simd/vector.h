@@ -111,9 +111,9 @@ RINGSERVE_INLINE Vector shuffle(Vector a, Vector b, Index) {
 #if defined(__clang__)
     return __builtin_shufflevector(a, b, Index{}(Lane)...);
 #else
-    return __builtin_shuffle(a, b, Ints{Index{}(Lane)...});
+    return __builtin_shuffle(a, b, decltype(a < b){Index{}(Lane)...});
 #endif
-  }(std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(a[0])>{});
 }
 
 // Adds to each lane the one whose index differs in the bit `Distance`.

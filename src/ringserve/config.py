@@ -83,21 +83,35 @@ class EngineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class KvCacheSpec:
-    """What one layer group caches for each token: a key and a value for each layer and KV head."""
+    """What one layer group caches for each token: a key and a value for each layer and KV head.
+
+    In latent attention there is one KV head. Its key is only the small part that RoPE turns, and
+    its value, the latent, is the rest of the key as well.
+    """
 
     num_layers: int  # 0 on a pipeline stage that has none of the group's layers
     num_kv_heads: int
     head_size: int
     window: int | None = None  # the layers' own sliding window; None sees everything
+    latent_size: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    @property
+    def query_size(self) -> int:
+        return self.head_size + self.latent_size
 
     def token_bytes(self, dtype: CacheDtype) -> int:
+        numbers = self.head_size + self.value_size
         if dtype == "int8":
-            head_bytes = self.head_size + 4  # one float32 scale per token and head
+            head_bytes = numbers + 8  # the key and the value have a float32 scale each
         elif dtype == "fp8":
-            head_bytes = self.head_size  # its scales belong to the layers
+            head_bytes = numbers  # its scales belong to the layers
         else:
-            head_bytes = self.head_size * (4 if dtype == "float32" else 2)
-        return 2 * self.num_layers * self.num_kv_heads * head_bytes
+            head_bytes = numbers * (4 if dtype == "float32" else 2)
+        return self.num_layers * self.num_kv_heads * head_bytes
 
 
 @dataclass(frozen=True)

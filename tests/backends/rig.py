@@ -39,8 +39,8 @@ class Subject:
         if number_format not in self.formats:
             pytest.skip(f"this backend has no {number_format} here")
 
-    def generators(self):
-        for seed in range(self.seeds):
+    def generators(self, most=None):
+        for seed in range(self.seeds)[:most]:
             print(f"seed {seed}")  # shown if the case fails
             yield np.random.default_rng(seed)
 
@@ -74,12 +74,12 @@ class Rig:
         backend.allocate_cache(layout, num_blocks)
         backend.compile(lambda ops: forward(ops, self))
 
-    def feed(self, ops, name, width):
+    def feed(self, ops, name, width, columns=slice(None)):
         """A tensor that holds the array which `run` is given under this name."""
 
         def link(_, target):
             if name in self._inputs:
-                torch.as_tensor(target).copy_(torch.tensor(self._inputs[name]))
+                torch.as_tensor(target).copy_(torch.tensor(self._inputs[name][:, columns]))
 
         return ops.exchange(link, None, width)
 

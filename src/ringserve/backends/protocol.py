@@ -130,7 +130,7 @@ class Router:
 
     The scores are the softmax or the sigmoid of the logits. The `top_k` experts with the highest
     score plus `selection_bias` are chosen, the lowest index among equals. With several groups
-    (equal runs of experts), only the `top_groups` whose two best experts sum highest take part.
+    (equal runs of experts), only the `top_groups` whose best `group_experts` sum highest take part.
     An expert's weight is its score, over the sum of the chosen scores if `renormalize`, times its
     entry in `expert_scales`.
     """
@@ -143,6 +143,7 @@ class Router:
     selection_bias: Weight | None = None  # [experts]
     num_groups: int = 1
     top_groups: int = 1
+    group_experts: Literal[1, 2] = 2
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,12 @@ class Operators(Protocol):
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation) -> Tensor:
         """Return activation(x @ gate.T) * (x @ up.T)."""
 
+    def head_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """Multiply each head of x by its own matrix.
+
+        Where a head is wider than its matrix's inputs, its first numbers pass through unchanged.
+        """
+
     def route(self, x: Tensor, router: Router) -> Routing: ...
 
     def experts(
@@ -216,8 +223,14 @@ class Operators(Protocol):
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
         """Cache the rotated keys and the values; return the queries, normed but not rotated."""
 
+    def store_latent(self, x: Tensor, layer: AttentionLayer) -> None:
+        """Cache each row's key, rotated, and the latent that follows it, under `value_norm`."""
+
     def attention(self, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        """One softmax over all segments, with the queries rotated for each segment."""
+        """One softmax over all segments, with the queries rotated for each segment.
+
+        In latent attention, a query meets the key followed by the latent.
+        """
 
     def exchange(self, link: Link, x: Tensor | None, width: int | None = None) -> Tensor:
         """Pass x to `link`, and return the target that it filled.
@@ -247,6 +260,9 @@ class Backend(Protocol):
         """Matrices [outputs, inputs], stacked by outputs. Floats also serve `embed`."""
 
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Weight: ...
+
+    def load_heads(self, matrices: HostArray) -> Weight:
+        """[heads, outputs, inputs], for `head_linear`."""
 
     def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Weight:
         """A matrix [experts, inputs] that stays in float32, whatever the model's format."""

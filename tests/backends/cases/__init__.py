@@ -3,10 +3,13 @@
 from tests.backends.cases.attention import AttentionCases
 from tests.backends.cases.cache import CacheCases
 from tests.backends.cases.experts import ExpertCases
+from tests.backends.cases.latent import LatentCases
 from tests.backends.cases.products import ProductCases
 from tests.backends.cases.rows import RowCases
 from tests.backends.cases.sampling import SamplingCases
 
 
-class OperatorCases(RowCases, ProductCases, ExpertCases, AttentionCases, CacheCases, SamplingCases):
+class OperatorCases(
+    RowCases, ProductCases, ExpertCases, AttentionCases, LatentCases, CacheCases, SamplingCases
+):
     pass

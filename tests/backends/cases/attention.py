@@ -9,13 +9,13 @@ from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence, conversa
 from tests.backends.rig import ROUNDING, assert_within
 
 
-def _tolerance(subject, cache_dtype):
+def tolerance_of(subject, cache_dtype):
     """For values of unit variance. A backend may round queries and probabilities as it does keys,
     though to no fewer than 8 bits."""
     return 16 * max(min(ROUNDING[cache_dtype], 2**-8), subject.rounding) + 2e-5
 
 
-def _compare(subject, scene, steps, make_qkv, tolerance):
+def compare(subject, scene, steps, make_qkv, tolerance):
     rigs = subject.beside_reference(scene.build, **scene.cache)
     for step in steps:
         qkv = make_qkv(count_tokens(step))
@@ -30,15 +30,15 @@ class AttentionCases:
         subject.need(cache_dtype)
         for rng in subject.generators():
             scene = Scene(rng, cache_dtype)
-            tolerance = _tolerance(subject, cache_dtype)
-            _compare(subject, scene, conversation(scene), scene.qkv, tolerance)
+            tolerance = tolerance_of(subject, cache_dtype)
+            compare(subject, scene, conversation(scene), scene.qkv, tolerance)
 
     @pytest.mark.parametrize("head_size", [8, 96, 256, 512])
     def test_attention_at_a_head_size(self, subject, head_size):
         scene = Scene(np.random.default_rng(head_size), subject.dtype, head_size=head_size)
         sequence = Sequence(scene, 71)
         steps = [scene.step(sequence.chunk(count)) for count in (70, 1)]
-        _compare(subject, scene, steps, scene.qkv, _tolerance(subject, subject.dtype))
+        compare(subject, scene, steps, scene.qkv, tolerance_of(subject, subject.dtype))
 
     @pytest.mark.parametrize("cache_dtype", CACHE_FORMATS)
     def test_each_query_sees_exactly_its_keys(self, subject, cache_dtype):
@@ -53,7 +53,7 @@ class AttentionCases:
                 qkv[:, : scene.heads * scene.head_size] = 0
                 return qkv
 
-            _compare(subject, scene, conversation(scene), make_qkv, 1e-4 + 2 * subject.rounding)
+            compare(subject, scene, conversation(scene), make_qkv, 1e-4 + 2 * subject.rounding)
 
     @pytest.mark.parametrize(
         "feature", [{"uses_rope": False}, {"sink_logits": True}, {"value_norm": True}], ids=str
@@ -61,8 +61,8 @@ class AttentionCases:
     def test_attention_with_a_familys_feature(self, subject, feature):
         for rng in subject.generators():
             scene = Scene(rng, subject.dtype, head_size=32, **feature)
-            tolerance = _tolerance(subject, subject.dtype)
-            _compare(subject, scene, conversation(scene), scene.qkv, tolerance)
+            tolerance = tolerance_of(subject, subject.dtype)
+            compare(subject, scene, conversation(scene), scene.qkv, tolerance)
 
     def test_a_layer_reads_the_keys_and_values_of_another(self, subject):
         scene = Scene(np.random.default_rng(0), subject.dtype, head_size=32, normed=True)
@@ -94,5 +94,5 @@ class AttentionCases:
                 for rig in rigs:
                     rig.run(step, qkv=qkv)
                 for actual, expected in zip(*(rig.result.attention for rig in rigs), strict=True):
-                    bound = _tolerance(subject, subject.dtype) * np.array(expected)
+                    bound = tolerance_of(subject, subject.dtype) * np.array(expected)
                     assert_within(actual, expected, bound)

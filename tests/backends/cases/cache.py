@@ -16,6 +16,21 @@ def _slots(sequence, size):
     return [sequence.blocks[i // size] * size + i % size for i in range(sequence.position)]
 
 
+def check_copied_slots(subject, scene):
+    rig = subject.rig(scene.build, **scene.cache)
+    original, copy = Sequence(scene, 30), Sequence(scene, 33)
+    rig.run(scene.step(original.chunk(29)), qkv=scene.qkv(29))
+    # Three slots too high at first, and then down over themselves.
+    copy.position, group = 32, scene.groups - 1
+    slots = _slots(copy, scene.block_size)
+    rig.backend.copy_slots(_slots(original, scene.block_size), slots[3:], group)
+    rig.backend.copy_slots(slots[3:], slots[:-3], group)
+    copy.position = 29
+    qkv = np.repeat(scene.qkv(1), 2, axis=0)
+    y = rig.run(scene.step(original.chunk(1), copy.chunk(1)), qkv=qkv)["y"]
+    assert np.array_equal(y[0], y[1])
+
+
 class CacheCases:
     def test_an_fp8_cache_rounds_to_the_nearest_even_code_and_saturates(self, subject):
         subject.need("fp8")
@@ -51,19 +66,7 @@ class CacheCases:
     def test_copied_slots_serve_as_the_originals(self, subject, cache_dtype):
         subject.need(cache_dtype)
         for rng in subject.generators():
-            scene = Scene(rng, cache_dtype)
-            rig = subject.rig(scene.build, **scene.cache)
-            original, copy = Sequence(scene, 30), Sequence(scene, 33)
-            rig.run(scene.step(original.chunk(29)), qkv=scene.qkv(29))
-            # Three slots too high at first, and then down over themselves.
-            copy.position, group = 32, scene.groups - 1
-            slots = _slots(copy, scene.block_size)
-            rig.backend.copy_slots(_slots(original, scene.block_size), slots[3:], group)
-            rig.backend.copy_slots(slots[3:], slots[:-3], group)
-            copy.position = 29
-            qkv = np.repeat(scene.qkv(1), 2, axis=0)
-            y = rig.run(scene.step(original.chunk(1), copy.chunk(1)), qkv=qkv)["y"]
-            assert np.array_equal(y[0], y[1])
+            check_copied_slots(subject, Scene(rng, cache_dtype))
 
     @pytest.mark.parametrize("cache_dtype", ["int8", "float16"])
     def test_groups_of_other_shapes_share_one_pool(self, subject, cache_dtype):

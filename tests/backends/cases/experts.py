@@ -22,6 +22,7 @@ class Moe:
             "renormalize": pick(rng, False, True),
             "num_groups": groups,
             "top_groups": min(groups, 2),
+            "group_experts": 1 if count == 12 else 2,
         } | fixed
         self.hidden, size = pick(rng, 32, 64, 100), pick(rng, 16, 40, 96)
         self.router = normal(rng, count, self.hidden, scale=self.hidden**-0.5)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends.cases.experts import Moe
+from tests.backends.cases.latent import LatentScene
 from tests.backends.cases.products import WEIGHT_FORMATS, Matmul
 from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence
 from tests.backends.rig import normal, pick
@@ -24,6 +25,22 @@ def _attend(rig, scene, spans, window, qkv, sizes, neighbour=None):
         outputs.append(y[-count:])
         qkv = qkv[count:]
     return np.concatenate(outputs)
+
+
+def _check_attention(subject, scene):
+    rng, sinks = scene.rng, Sequence(scene, 4)
+    fill, sink_qkv = scene.step(sinks.chunk(4)), scene.qkv(4)
+    window, qkv = pick(rng, None, 40, 300), scene.qkv(rng.integers(520, 600))
+    spans = [sinks] if window else []
+    results = []
+    for threads, sizes, neighbour in (
+        (1, [80], None),
+        (3, [1, 1, 2, 5, 16, 49], Sequence(scene, 500)),
+    ):
+        rig = replace(subject, threads=threads).rig(scene.build, **scene.cache)
+        rig.run(fill, qkv=sink_qkv)
+        results.append(_attend(rig, scene, spans, window, qkv, sizes, neighbour).tobytes())
+    assert results[0] == results[1]
 
 
 class SameBitsCases:
@@ -53,17 +70,9 @@ class SameBitsCases:
     @pytest.mark.parametrize("cache_dtype", CACHE_FORMATS)
     def test_attention_ignores_chunks_blocks_neighbours_and_threads(self, subject, cache_dtype):
         for rng in subject.generators():
-            scene = Scene(rng, cache_dtype, head_size=pick(rng, 32, 64, 80))
-            sinks = Sequence(scene, 4)
-            fill, sink_qkv = scene.step(sinks.chunk(4)), scene.qkv(4)
-            window, qkv = pick(rng, None, 40, 300), scene.qkv(rng.integers(520, 600))
-            spans = [sinks] if window else []
-            results = []
-            for threads, sizes, neighbour in (
-                (1, [80], None),
-                (3, [1, 1, 2, 5, 16, 49], Sequence(scene, 500)),
-            ):
-                rig = replace(subject, threads=threads).rig(scene.build, **scene.cache)
-                rig.run(fill, qkv=sink_qkv)
-                results.append(_attend(rig, scene, spans, window, qkv, sizes, neighbour).tobytes())
-            assert results[0] == results[1]
+            _check_attention(subject, Scene(rng, cache_dtype, head_size=pick(rng, 32, 64, 80)))
+
+    @pytest.mark.parametrize("cache_dtype", CACHE_FORMATS)
+    def test_so_does_latent_attention(self, subject, cache_dtype):
+        for rng in subject.generators(most=1):
+            _check_attention(subject, LatentScene(rng, cache_dtype))

@@ -44,11 +44,11 @@ def make_backend(options, device=None, choices=(), **changes):
 class PaddedRig(Rig):
     """Links see a step's rows padded to its shape. The padding is NaN, which must stay there."""
 
-    def feed(self, ops, name, width):
+    def feed(self, ops, name, width, columns=slice(None)):
         def link(_, target):
             target.fill_(torch.nan)
             if name in self._inputs:
-                target[: len(self._inputs[name])] = torch.tensor(self._inputs[name])
+                target[: len(self._inputs[name])] = torch.tensor(self._inputs[name][:, columns])
 
         return ops.exchange(link, None, width)
 

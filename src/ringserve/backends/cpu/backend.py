@@ -60,12 +60,10 @@ class CpuBackend(WeightLoader):
         return self._threads > 1 and self.weight_bytes <= _MAX_OVERLAPPED_BYTES
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
+        specs = [(g.num_layers, g.num_kv_heads, g.head_size, g.latent_size) for g in layout.groups]
         try:
             self._executor.allocate_cache(
-                layout.dtype,
-                num_blocks,
-                layout.block_size,
-                np.array([(g.num_layers, g.num_kv_heads, g.head_size) for g in layout.groups], "i"),
+                layout.dtype, num_blocks, layout.block_size, np.array(specs, "i")
             )
         except ValueError as error:
             raise StartupError(

@@ -12,10 +12,10 @@ from ringserve.backends.protocol import Activation, AttentionLayer, ClampedSwigl
 
 NONE = -1
 
-_COMMON = struct.Struct("10q3d")
+_COMMON = struct.Struct("11q3d")
 _GATING = struct.Struct("q2f")
 _ATTENTION = struct.Struct("10q2d")
-_ROUTER = struct.Struct("8q")
+_ROUTER = struct.Struct("9q")
 
 
 class Kind(IntEnum):
@@ -32,6 +32,7 @@ class Kind(IntEnum):
     PACK = 10
     ROUTE = 11
     EXPERTS = 12
+    HEAD_LINEAR = 13
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class Experts:
     down: Matrix
     count: int
     ordered: bool  # whether any gate and up projection is
+
+
+@dataclass(frozen=True)
+class HeadMatrices:
+    first: Matrix  # the others follow it
+    count: int
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,7 @@ class Operation:
     packed: Buffer | None = None
     packed_for: Matrix | None = None
     weight: Vector | Matrix | LinkCall | None = None
+    num_heads: int = 0
     scale: float = 1.0
     eps: float = 0.0
     soft_cap: float | None = None
@@ -111,7 +119,7 @@ class Operation:
         common = _COMMON.pack(
             *(self.kind, self.selected, self.input_width, self.output_width),
             *map(_index, (*buffers, self.packed_for, self.weight)),
-            *(self.scale, self.eps, self.soft_cap or 0.0),
+            *(self.num_heads, self.scale, self.eps, self.soft_cap or 0.0),
         )
         return common + _gating(self.activation) + _attention(self.layer) + _router(self.router)
 
@@ -139,7 +147,7 @@ def _router(router: Router | None) -> bytes:
         return bytes(_ROUTER.size)
     return _ROUTER.pack(
         *(router.weight.outputs, router.top_k, router.scoring == "sigmoid", router.renormalize),
-        *(router.num_groups, router.top_groups),
+        *(router.num_groups, router.top_groups, router.group_experts),
         *map(_index, (router.selection_bias, router.expert_scales)),
     )
 

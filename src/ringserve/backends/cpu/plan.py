@@ -1,12 +1,13 @@
 """Records a forward pass as native operations, and gives its tensors buffers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ringserve.backends.cpu.operations import (
     NONE,
     Buffer,
     Experts,
+    HeadMatrices,
     Kind,
     LinkCall,
     Matrix,
@@ -14,7 +15,7 @@ from ringserve.backends.cpu.operations import (
     Vector,
 )
 from ringserve.backends.protocol import Activation, AttentionLayer, ClampedSwiglu, Link, Router
-from ringserve.config import CacheLayout
+from ringserve.config import CacheLayout, KvCacheSpec
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class Recorder:
         _require(weight.gated, "gated_linear needs a gated matrix")
         return self._multiply(Kind.LINEAR, x, weight, weight.outputs, activation=activation)
 
+    def head_linear(self, x: Tensor, weight: HeadMatrices) -> Tensor:
+        first, heads = weight.first, weight.count
+        _require(x.width % heads == 0 and x.width >= heads * first.inputs, "a head is too narrow")
+        width = x.width + heads * (first.outputs - first.inputs)
+        return self._keep_floats(
+            self._produce(Kind.HEAD_LINEAR, x, width, weight=first, num_heads=heads)
+        )
+
     def route(self, x: Tensor, router: Router) -> Routing:
         count, groups = router.weight.outputs, router.num_groups
         for vector in (router.expert_scales, router.selection_bias):
@@ -97,12 +106,21 @@ class Recorder:
         return self._multiply(Kind.EXPERTS, x, gate_up, down.outputs, **fields)
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        self._check_heads(qkv, layer)
+        _require(not self._check_heads(qkv, layer).latent_size, "a latent needs store_latent")
         self._consume(Kind.ROPE_STORE, qkv, layer=layer, eps=layer.norm_eps)
         return _changed_in_place(qkv)  # the queries stay where they are, at the front of each row
 
+    def store_latent(self, x: Tensor, layer: AttentionLayer) -> None:
+        spec = self._cache_spec(x, layer)
+        _require(
+            x.width == spec.query_size > spec.head_size and spec.num_kv_heads == 1,
+            "the key and the latent do not match the cache",
+        )
+        # To the kernel, these are a key and a value with no queries in front of them.
+        self._consume(Kind.ROPE_STORE, x, layer=replace(layer, num_heads=0), eps=layer.norm_eps)
+
     def attention(self, queries: Tensor, layer: AttentionLayer) -> Tensor:
-        width = layer.num_heads * self._check_heads(queries, layer)
+        width = layer.num_heads * self._check_heads(queries, layer).value_size
         fields = {"layer": layer, "scale": layer.scale, "soft_cap": layer.soft_cap}
         return self._keep_floats(self._produce(Kind.ATTENTION, queries, width, **fields))
 
@@ -162,26 +180,32 @@ class Recorder:
             packer.packed_for = reader
         return x.packed[wanted]
 
-    def _check_heads(self, qkv: Tensor, layer: AttentionLayer) -> int:
+    def _cache_spec(self, x: Tensor, layer: AttentionLayer) -> KvCacheSpec:
         if self._layout is None:
             raise ValueError("attention needs the cache to be allocated first")
         _require(0 <= layer.group < len(self._layout.groups), "a layer lies outside the cache")
+        _require(not x.selected, "attention needs every token's row")
         spec = self._layout.groups[layer.group]
-        kv_heads, head_size = spec.num_kv_heads, spec.head_size
-        _require(not qkv.selected, "attention needs every token's row")
+        sizes = spec.head_size, spec.head_size, spec.value_size
+        norms = layer.query_norm, layer.key_norm, layer.value_norm
+        for norm, size in zip(norms, sizes, strict=True):
+            _require(norm is None or norm.size == size, "a head's norm has the wrong size")
+        return spec
+
+    def _check_heads(self, qkv: Tensor, layer: AttentionLayer) -> KvCacheSpec:
+        spec = self._cache_spec(qkv, layer)
         _require(
-            layer.num_heads > 0 and layer.num_heads % kv_heads == 0,
+            layer.num_heads > 0 and layer.num_heads % spec.num_kv_heads == 0,
             "the query heads must share the KV heads evenly",
         )
+        stored = 0 if layer.shares_kv or spec.latent_size else 2 * spec.num_kv_heads
         _require(
-            qkv.width == (layer.num_heads + 2 * kv_heads * (not layer.shares_kv)) * head_size,
+            qkv.width == (layer.num_heads + stored) * spec.query_size,
             "the queries, keys and values do not match the cache",
         )
-        for norm in (layer.query_norm, layer.key_norm, layer.value_norm):
-            _require(norm is None or norm.size == head_size, "a head's norm has the wrong size")
         sinks = layer.sink_logits
         _require(sinks is None or sinks.size == layer.num_heads, "each head needs a sink logit")
-        return head_size
+        return spec
 
     def _assign_buffers(self) -> None:
         """Reuse each buffer as soon as it is dead, so that a few serve all layers."""

@@ -41,7 +41,8 @@ class Attention:
         self._cache_dtype = resources.cache.layout.dtype
         self._inputs = inputs = resources.workspace.inputs
         pool, scales = resources.cache.layer(layer)
-        _, _, self._kv_heads, block_size, self._head_size = pool.shape
+        spec = resources.cache.layout.groups[layer.group]
+        self._kv_heads, self._head_size = layer.num_heads // tiling.group, spec.head_size
         fp8 = self._cache_dtype == "fp8"
         # One instruction widens two FP8 codes to float16, while bfloat16 takes four.
         operands = torch.float16 if fp8 and out.dtype == torch.bfloat16 else out.dtype
@@ -52,7 +53,7 @@ class Attention:
             "queries": queries.tensor,
             "out": out,
             "log_sums": self._floats("log sums", queries.max_rows, layer.num_heads),
-            "partials": self._floats("partials", partial_rows, self._head_size),
+            "partials": self._floats("partials", partial_rows, spec.value_size),
             "partial_log_sums": self._floats("partial log sums", partial_rows),
             "pool": pool,
             "scales": scales,
@@ -61,15 +62,19 @@ class Attention:
             "angles": inputs.view(torch.float32),
             "scale": float(layer.scale * (layer.key_scale if fp8 else 1)),
             "value_scale": float(layer.value_scale if fp8 else 1),
+            "latent_factor": float(layer.value_scale / layer.key_scale if fp8 else 1),
             "cap": None if layer.soft_cap is None else float(layer.soft_cap),
             "DTYPE": _TRITON_TYPES[operands],
             "STRIDE": queries.tensor.stride(0),
             "KV_HEADS": self._kv_heads,
-            "GROUP": layer.num_heads // self._kv_heads,
+            "GROUP": tiling.group,
             "HEAD": self._head_size,
             "SPAN": power_of_two(self._head_size, 16),
+            "LATENT": spec.latent_size,
+            "VALUE": spec.value_size,
+            "VALUE_SPAN": power_of_two(spec.value_size, 16),
             "ROTARY": shape.rotary[layer.group] * layer.uses_rope,
-            "BLOCK": block_size,
+            "BLOCK": resources.cache.layout.block_size,
             "BLOCK_STRIDE": pool.stride(0),
             "WINDOW": layer.window,
         }

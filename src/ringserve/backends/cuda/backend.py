@@ -75,6 +75,10 @@ class CudaBackend:
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> DeviceMatrix:
         return self.load_linear([gate, up])
 
+    def load_heads(self, matrices: HostArray) -> torch.Tensor:
+        """They stay in the model's dtype: quantising each head's inputs would cost a launch."""
+        return self._load(lambda: load_vector(self._device, matrices, self._dtype))
+
     def load_router(self, weight: HostArray, bias: HostArray | None = None) -> DeviceMatrix:
         return self._load(lambda: load_matrix(self._device, [weight], bias, torch.float32, False))
 

@@ -3,7 +3,8 @@
 Its bytes are [plane, block, bytes of the plane]. A plane holds one layer of every block, which
 keeps a layer's reads within few pages. Where layer groups differ in shape, a plane holds several
 layers. A layer's part of a block is [key or value, KV head, slot, head size], so one head's keys in
-a block are contiguous. In int8, a float32 scale for each of those vectors follows.
+a block are contiguous. In int8, a float32 scale for each of those vectors follows. In latent
+attention a slot's key and latent lie together, as one vector with two scales.
 """
 
 from collections.abc import Sequence
@@ -58,13 +59,15 @@ class PagedKvCache:
         layout, size = self.layout, _layer_bytes(self.layout, spec)
         count = self._bytes.shape[2] // size
         layers = torch.unflatten(self._bytes[..., : count * size], 2, (count, size)).transpose(1, 2)
-        vectors = 2, spec.num_kv_heads, layout.block_size
+        vectors = spec.num_kv_heads, layout.block_size, -1
+        numbers, scales = layers, []
         if layout.dtype == "int8":
-            edge = size // (spec.head_size + 4) * spec.head_size
-            parts = [layers[..., :edge].view(torch.int8), layers[..., edge:].view(torch.float32)]
-        else:
-            parts = [layers if layout.dtype == "fp8" else layers.view(getattr(torch, layout.dtype))]
-        return [torch.unflatten(part, 3, (*vectors, -1)) for part in parts]
+            edge = size - 8 * spec.num_kv_heads * layout.block_size
+            numbers = layers[..., :edge]
+            scales = [torch.unflatten(layers[..., edge:].view(torch.float32), 3, (2, *vectors))]
+        if layout.dtype != "fp8":
+            numbers = numbers.view(getattr(torch, layout.dtype))
+        return [torch.unflatten(numbers, 3, (1 if spec.latent_size else 2, *vectors)), *scales]
 
     def _send(self, indices: np.ndarray, limit: int) -> Tensor:
         """Queue a copy to the device. torch keeps pinned memory until its copies have run."""

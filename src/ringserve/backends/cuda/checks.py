@@ -42,8 +42,14 @@ class Harness:
         self.backend = backend
         self.layout = layout
         self.result = StepResult()
-        self.head_size, self.kv_heads = layout.groups[0].head_size, layout.groups[0].num_kv_heads
-        self.qkv_width = (_LAYER.num_heads + 2 * self.kv_heads) * self.head_size
+        self.spec = spec = layout.groups[0]
+        # In latent attention, one row feeds both the queries and what is stored.
+        stored = 0 if spec.latent_size else 2 * spec.num_kv_heads
+        self.qkv_width = (_LAYER.num_heads + stored) * spec.query_size
+        self.output_width = _LAYER.num_heads * spec.value_size
+        self._to_latent = None
+        if spec.latent_size:
+            self._to_latent = backend.load_linear([np.eye(spec.query_size, self.qkv_width, 1, "f")])
         self._rotary = rotary
         self._random = np.random.default_rng(0)
         self._blocks = array("i", reversed(range(_SLOTS // layout.block_size)))
@@ -52,6 +58,16 @@ class Harness:
     def normal(self, *shape: int) -> HostArray:
         """Multiples of 1/16, which every dtype holds exactly."""
         return (np.round(self._random.normal(size=shape) * 16) / 16).astype(np.float32)
+
+    def store(self, ops: Operators, qkv: Any, layer: AttentionLayer = _LAYER) -> Any:
+        """Cache the step's tokens, and return their queries."""
+        if self._to_latent is None:
+            return ops.rope_store(qkv, layer)
+        ops.store_latent(ops.linear(qkv, self._to_latent), layer)
+        return qkv
+
+    def attend(self, ops: Operators, qkv: Any) -> Any:
+        return ops.attention(self.store(ops, qkv), _LAYER)
 
     def prepare(self, width: int, operation: Operation) -> None:
         self._source = source = torch.zeros(MAX_TOKENS, width, device=self.backend.device)
@@ -83,14 +99,15 @@ class Harness:
         data = bytearray(self.backend.read_blocks(range(count)))
         pool = torch.frombuffer(data, dtype=torch.uint8).view(count, -1)
         if layout.dtype == "int8":
-            edge = pool.shape[1] // (self.head_size + 4) * self.head_size
+            edge = pool.shape[1] - 8 * self.spec.num_kv_heads * layout.block_size
             parts = [pool[:, :edge].view(torch.int8), pool[:, edge:].view(torch.float32)]
         else:
             name = "float8_e4m3fn" if layout.dtype == "fp8" else layout.dtype
             parts = [pool.view(getattr(torch, name))]
         if isinstance(self.backend, CudaBackend):  # its blocks have the heads before the slots
-            shape = count, 2 * self.kv_heads, layout.block_size, -1
-            parts = [part.reshape(shape).transpose(1, 2) for part in parts]
+            shape = count, 2 * self.spec.num_kv_heads, layout.block_size, -1
+            first = 1 if self.spec.latent_size else 0  # but a key and its latent lie together
+            parts[first:] = [part.reshape(shape).transpose(1, 2) for part in parts[first:]]
         return [part.float().flatten() for part in parts]
 
     def _group(self, tokens: int, past: int, probe: bool) -> GroupBatch:
@@ -194,12 +211,14 @@ def experts(harness: Harness) -> list[Tensor]:
     return [harness.step(3), harness.step(40)]  # each has a tile of its own
 
 
-def _prepare_layer(harness: Harness, layer: AttentionLayer = _LAYER, attend: bool = False) -> None:
-    def operation(ops: Operators, qkv: Any) -> Any:
-        queries = ops.rope_store(qkv, layer)
-        return ops.attention(queries, layer) if attend else queries
+def head_matmul(harness: Harness) -> list[Tensor]:
+    weight = harness.backend.load_heads(harness.normal(3, 40, 48) / 8)
+    harness.prepare(3 * 64, lambda ops, x: ops.head_linear(x, weight))
+    return [harness.step(3), harness.step(40)]  # each has a tile of its own
 
-    harness.prepare(harness.qkv_width, operation)
+
+def _prepare_layer(harness: Harness, attend: bool = False) -> None:
+    harness.prepare(harness.qkv_width, harness.attend if attend else harness.store)
 
 
 def store(harness: Harness) -> list[Tensor]:
@@ -209,8 +228,9 @@ def store(harness: Harness) -> list[Tensor]:
 
 
 def norm_queries(harness: Harness) -> list[Tensor]:
-    weight = harness.backend.load_vector(harness.normal(harness.head_size))
-    _prepare_layer(harness, replace(_LAYER, query_norm=weight, norm_eps=1e-5))
+    weight = harness.backend.load_vector(harness.normal(harness.spec.head_size))
+    layer = replace(_LAYER, query_norm=weight, norm_eps=1e-5)
+    harness.prepare(harness.qkv_width, lambda ops, x: harness.store(ops, x, layer))
     return [harness.step(3)]
 
 
@@ -279,34 +299,29 @@ def replay(harness: Harness) -> list[Tensor]:
     """The first step is captured, and the others replay it on new inputs."""
     width = harness.qkv_width
     weight = harness.backend.load_linear([np.eye(width, dtype=np.float32)])
-    harness.prepare(
-        width, lambda ops, x: ops.attention(ops.rope_store(ops.linear(x, weight), _LAYER), _LAYER)
-    )
+    harness.prepare(width, lambda ops, x: harness.attend(ops, ops.linear(x, weight)))
     return [harness.step(2, past) for past in (0, 2, 4)]
 
 
 def attention_into_matmul(harness: Harness) -> list[Tensor]:
-    width = _LAYER.num_heads * harness.head_size
+    width = harness.output_width
     weight = _load_fp8(harness, width, width)
     _prepare_layer(harness)
     harness.step(200)
-    harness.prepare(
-        harness.qkv_width,
-        lambda ops, x: ops.linear(ops.attention(ops.rope_store(x, _LAYER), _LAYER), weight),
-    )
+    harness.prepare(harness.qkv_width, lambda ops, x: ops.linear(harness.attend(ops, x), weight))
     return [harness.step(3, past) for past in (200, 203)]
 
 
 def whole_layer(harness: Harness) -> list[Tensor]:
     """A chain of kernels, each of which reads what the one before it has just written."""
-    backend, width, inner = harness.backend, harness.qkv_width, _LAYER.num_heads * harness.head_size
+    backend, width, inner = harness.backend, harness.qkv_width, harness.output_width
     norms = [backend.load_vector(np.ones(size, np.float32)) for size in (width, inner)]
     _prepare_layer(harness)
     harness.step(200)
 
     def layer(ops: Operators, x: Any) -> Any:
         qkv, _ = ops.add_norm(x, None, norms[0], 1e-5)
-        y = ops.attention(ops.rope_store(qkv, _LAYER), _LAYER)
+        y = harness.attend(ops, qkv)
         y, total = ops.add_norm(y, None, norms[1], 1e-5)
         return ops.add(ops.gate(y, y, "silu"), total)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringserve.backends.cuda.attention import Attention
 from ringserve.backends.cuda.gpu import Call
-from ringserve.backends.cuda.kernels import experts, rope, rows, sampling
+from ringserve.backends.cuda.kernels import experts, heads, rope, rows, sampling
 from ringserve.backends.cuda.kernels.launch import Launch
 from ringserve.backends.cuda.kernels.matmul import expert_matmul, matmul, tile_tokens, tuning_case
 from ringserve.backends.cuda.kernels.records import REQUEST_SIZE, RESULT_SIZE
@@ -105,6 +105,12 @@ class CudaOperators:
     ) -> Activations:
         return self._gate_halves(self.linear(x, weight), activation)
 
+    def head_linear(self, x: Activations, weight: Tensor) -> Activations:
+        count, outputs, inputs = weight.shape
+        out = self._like(x, x.tensor.shape[1] + count * (outputs - inputs), self._dtype)
+        self.calls.append(heads.multiply(x.tensor, weight, out.tensor))
+        return out
+
     def route(self, x: Activations, router: Router) -> Routing:
         logits = self._like(x, len(router.weight.values), torch.float32)
         wide = self._cast(x, torch.float32)
@@ -143,21 +149,23 @@ class CudaOperators:
         return out
 
     def rope_store(self, qkv: Activations, layer: AttentionLayer) -> Activations:
-        cache, inputs = self._resources.cache, self._workspace.inputs
         self._tiling(layer)
         if not layer.shares_kv:
-            records = inputs[self.sections.groups[layer.group].tokens]
-            rotary = self.shape.rotary[layer.group] * layer.uses_rope
-            self.calls.append(rope.store(qkv.tensor, layer, cache, inputs, records, rotary))
-        width = layer.num_heads * cache.layout.groups[layer.group].head_size
+            self._store(qkv, layer)
+        width = layer.num_heads * self._resources.cache.layout.groups[layer.group].head_size
         if layer.query_norm is None:
             return Activations(qkv.tensor[:, :width], qkv.max_rows, part_of=qkv)
         queries = self._like(qkv, width)
         self.calls.append(rope.normed_queries(qkv.tensor, layer, queries.tensor))
         return queries
 
+    def store_latent(self, x: Activations, layer: AttentionLayer) -> None:
+        self._tiling(layer)
+        self._store(x, layer)
+
     def attention(self, queries: Activations, layer: AttentionLayer) -> Activations:
-        out, tiling = self._like(queries, dtype=self._dtype), self._tiling(layer)
+        width = layer.num_heads * self._resources.cache.layout.groups[layer.group].value_size
+        out, tiling = self._like(queries, width, self._dtype), self._tiling(layer)
         attention = Attention(
             self._resources, self.shape, self.sections, tiling, layer, queries, out.tensor
         )
@@ -197,6 +205,12 @@ class CudaOperators:
         inputs, results = self._workspace.inputs, self._workspace.outputs
         requests = inputs[self.sections.logits_requests]
         self.calls += sampling.sample(logits.tensor, soft_cap, *buffers, inputs, requests, results)
+
+    def _store(self, x: Activations, layer: AttentionLayer) -> None:
+        cache, inputs = self._resources.cache, self._workspace.inputs
+        records = inputs[self.sections.groups[layer.group].tokens]
+        rotary = self.shape.rotary[layer.group] * layer.uses_rope
+        self.calls.append(rope.store(x.tensor, layer, cache, inputs, records, rotary))
 
     def _gate_halves(
         self, both: Activations, activation: Activation | ClampedSwiglu

@@ -37,6 +37,7 @@ CHECKS = {
     "scaled_matmul (block scales)": Check(partial(checks.fp8_matmul, group=128)),
     "gate_rows": Check(checks.gate),
     "the experts' kernels": Check(checks.experts),
+    "head_matmul": Check(checks.head_matmul),
     "rope_and_store": Check(checks.store, True),
     "norm_queries": Check(checks.norm_queries),
     "copy_slots": Check(checks.copy_slots),
@@ -52,8 +53,14 @@ CHECKS = {
 def find_failure(options: BackendOptions, device: Device, choices: KernelChoices) -> str | None:
     """The first of the kernels that every step needs to fail, and how."""
     options = replace(options, enforce_eager=True)
+    latent = model_layout(options).groups[0].latent_size > 0
+    needed: dict[object, bool] = {
+        checks.experts: options.has_experts,
+        checks.head_matmul: latent,
+        checks.norm_queries: not latent,
+    }
     for name, check in CHECKS.items():
-        if check.run is checks.experts and not options.has_experts:
+        if not needed.get(check.run, True):
             continue
         # In int8 the plain matmul would need the kernel that is checked after it.
         own = replace(options, quantization=None) if name == "convert_rows" else options
@@ -87,10 +94,11 @@ def model_layout(options: BackendOptions) -> CacheLayout:
 
 def _layouts(options: BackendOptions) -> Iterator[tuple[CacheLayout, int]]:
     layout = model_layout(options)
-    head_sizes = [spec.head_size for spec in layout.groups]
-    pairs = zip(head_sizes, options.rotary_sizes or head_sizes, strict=True)
-    for head_size, rotary in dict.fromkeys(pairs):
-        spec = KvCacheSpec(num_layers=1, num_kv_heads=2, head_size=head_size)
+    shapes = [(spec.head_size, spec.latent_size) for spec in layout.groups]
+    pairs = zip(shapes, options.rotary_sizes or [size for size, _ in shapes], strict=True)
+    for (size, latent), rotary in dict.fromkeys(pairs):
+        kv_heads = 1 if latent else 2
+        spec = KvCacheSpec(num_layers=1, num_kv_heads=kv_heads, head_size=size, latent_size=latent)
         yield replace(layout, groups=(spec,)), rotary
 
 

@@ -15,9 +15,8 @@ from ringserve.backends.cuda.choices import KernelChoices, Tuning
 from ringserve.backends.cuda.fallback import FallbackBackend
 from ringserve.backends.cuda.gpu import Device, Gpu
 from ringserve.backends.cuda.interpreter import PROPERTIES, Interpreter
-from ringserve.backends.cuda.kernels import decode_attention
 from ringserve.backends.cuda.self_check import Check, find_failure, model_layout, run_check
-from ringserve.backends.cuda.tiling import FLASH_TOKENS, flash_supports
+from ringserve.backends.cuda.tiling import FLASH_TOKENS, cuda_decode_supports, flash_supports
 from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
 from ringserve.backends.device import DISABLE_VARIABLE, disabled_fast_paths
 from ringserve.backends.protocol import Backend, BackendOptions
@@ -88,20 +87,19 @@ def wanted_fast_paths(options: BackendOptions, device: Device) -> list[str]:
     layout, hopper = model_layout(options), device.gpu.capability >= 90
     spec = layout.groups[0]
     group = (options.num_heads or spec.num_kv_heads) // spec.num_kv_heads
-    cuda = decode_attention.supports(spec.head_size, group, layout.dtype, options.dtype)
+    cuda = cuda_decode_supports(spec, group, layout.dtype, options.dtype)
     if options.attention_backend == "cuda" and not cuda:
         logger.warning(
             "--attention-backend cuda needs a 16-bit dtype, a 16-bit or FP8 cache, heads of 64 or "
-            "128, and at most 16 query heads for each KV head. Triton serves this model."
+            "128, no latent attention, and at most 16 query heads for each KV head. Triton serves "
+            "this model."
         )
     possible = {
         # Before Hopper, and for other dtypes, torch's versions differ in whether rows have scales.
         "scaled_mm": hopper and options.dtype == "bfloat16",
         "fused_merge": True,
         "cuda_decode": cuda and options.attention_backend != "triton",
-        "flash_prefill": (
-            flash_supports(spec.head_size, options.dtype) and options.max_tokens >= FLASH_TOKENS
-        ),
+        "flash_prefill": flash_supports(spec, options.dtype) and options.max_tokens >= FLASH_TOKENS,
         "dependent_launch": hopper,
     }
     return [name for name in FAST_PATHS if possible[name] and name not in disabled]

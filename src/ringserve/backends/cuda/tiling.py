@@ -7,11 +7,13 @@ from ringserve.backends.cuda.gpu import DeviceProperties
 from ringserve.backends.cuda.kernels import decode_attention
 from ringserve.backends.cuda.kernels.launch import ceil_div, power_of_two
 from ringserve.backends.protocol import AttentionLayer
-from ringserve.config import CacheLayout
+from ringserve.config import CacheLayout, KvCacheSpec
 
 # Flash attention costs four launches for each segment and layer, which a shorter chunk does not
 # earn back. Those all share one launch of the Triton kernel.
 FLASH_TOKENS = 128
+# In latent attention, the most query heads of one program. More would spill their sums.
+_LATENT_HEADS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Tile:
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
+    group: int  # the query heads of one program
     decode: Tile
     prefill: Tile
     cuda_decode: bool
@@ -43,15 +46,19 @@ def choose_tiling(
 ) -> Tiling:
     spec, choose = layout.groups[layer.group], choices.tuning.choose
     group, head_size = layer.num_heads // spec.num_kv_heads, spec.head_size
-    case = f"attention, heads of {head_size}, {dtype} over {layout.dtype}"
+    if spec.latent_size:
+        group = max(heads for heads in range(1, _LATENT_HEADS + 1) if group % heads == 0)
+    case = f"attention, heads of {spec.query_size}, {dtype} over {layout.dtype}"
     number_bytes = 4 if "float32" in (dtype, layout.dtype) else 2
-    vector_bytes = power_of_two(head_size, 64) * number_bytes
-    keys = max(16, min(64, (16 << 10) // vector_bytes))
+    vector_bytes = power_of_two(spec.value_size, 64) * number_bytes
+    # A key and its value take two vectors of shared memory, and a latent with its key about one.
+    key_bytes = spec.query_size * number_bytes if spec.latent_size else 2 * vector_bytes
+    keys = max(16, min(64, (32 << 10) // (vector_bytes * (1 if spec.latent_size else 2))))
 
     def triton_tile(phase: str, **candidates: tuple[int, ...]) -> Tile:
         chosen = choose(f"Triton {phase} {case}", keys=(keys, 32, 128), **candidates)
         rows = chosen["rows"] = power_of_two(group, chosen["rows"])
-        room = (gpu.shared_memory - 2 * rows * vector_bytes) // (2 * chosen["keys"] * vector_bytes)
+        room = (gpu.shared_memory - 2 * rows * vector_bytes) // (chosen["keys"] * key_bytes)
         chosen["stages"] = max(1, min(chosen["stages"], room))
         return Tile(tokens=rows // group, **chosen)
 
@@ -65,9 +72,10 @@ def choose_tiling(
     # float32 has no tensor cores to feed, and a tall tile of it would not fit the registers.
     tall = 16 if number_bytes == 4 else min(128, (32 << 10) // vector_bytes)
     warps = (8, 4) if tall > 16 else (4, 8)
-    cuda = choices.cuda_decode and decode_attention.supports(head_size, group, layout.dtype, dtype)
-    flash = choices.flash_prefill and flash_supports(head_size, dtype) and layer.soft_cap is None
+    cuda = choices.cuda_decode and cuda_decode_supports(spec, group, layout.dtype, dtype)
+    flash = choices.flash_prefill and flash_supports(spec, dtype) and layer.soft_cap is None
     return Tiling(
+        group=group,
         decode=(
             cuda_tile()
             if cuda
@@ -80,8 +88,14 @@ def choose_tiling(
     )
 
 
-def flash_supports(head_size: int, dtype: str) -> bool:
-    return dtype != "float32" and head_size <= 256 and head_size % 8 == 0
+def cuda_decode_supports(spec: KvCacheSpec, group: int, cache_dtype: str, dtype: str) -> bool:
+    fits = decode_attention.supports(spec.head_size, group, cache_dtype, dtype)
+    return fits and not spec.latent_size
+
+
+def flash_supports(spec: KvCacheSpec, dtype: str) -> bool:
+    fits = dtype != "float32" and spec.head_size <= 256 and spec.head_size % 8 == 0
+    return fits and not spec.latent_size
 
 
 def spare_splits(gpu: DeviceProperties, tuning: Tuning, kv_heads: int) -> int:

@@ -38,7 +38,7 @@ def attention_seconds(
     total = load.sequences * load.tokens
     backend = CudaBackend(replace(options, max_tokens=total), device, choices)
     backend.allocate_cache(replace(layout, groups=(spec,)), load.sequences * blocks)
-    norm = backend.load_vector(np.ones(heads * spec.head_size, np.float32))
+    norm = backend.load_vector(np.ones(heads * spec.query_size, np.float32))
     layer = AttentionLayer(group=0, index=0, num_heads=heads, scale=spec.head_size**-0.5)
 
     def forward(ops: Operators) -> None:

@@ -15,7 +15,7 @@ from ringserve.backends.protocol import (
 from ringserve.backends.torch.cache import Cache
 from ringserve.backends.torch.experts import Expert
 from ringserve.backends.torch.formats import Linear, to_tensor
-from ringserve.backends.torch.operators import TorchOperators
+from ringserve.backends.torch.operators import HeadMatrices, TorchOperators
 from ringserve.config import CacheLayout
 from ringserve.step import StepResult
 
@@ -46,6 +46,9 @@ class TorchBackend:
 
     def load_gated(self, gate: HostMatrix, up: HostMatrix) -> Linear:
         return self.load_linear([gate, up])
+
+    def load_heads(self, matrices: HostArray) -> HeadMatrices:
+        return HeadMatrices([self.load_linear([matrix]) for matrix in matrices], matrices.shape[2])
 
     def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Linear:
         linear = Linear([weight], bias, torch.float32)

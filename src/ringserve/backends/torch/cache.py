@@ -20,24 +20,33 @@ class Cache:
         self._views = [self._view(spec) for spec in layout.groups]
 
     def store(self, layer: AttentionLayer, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        pairs, place = torch.stack([keys, values], dim=1), self._place(layer, slots)
-        numbers, *scales = self._views[layer.group]
-        if scales:
-            numbers[place], scales[0][place] = quantize(pairs)
-        elif self.layout.dtype == "fp8":
-            numbers[place] = encode_fp8(pairs, _fp8_scales(layer))
-        else:
-            numbers[place] = pairs.to(numbers.dtype)
+        place = self._place(layer, slots)
+        for x, (numbers, scales), scale in zip(
+            (keys, values), self._parts(layer), (layer.key_scale, layer.value_scale), strict=True
+        ):
+            if scales is not None:
+                numbers[place], scales[place] = quantize(x)
+            elif self.layout.dtype == "fp8":
+                numbers[place] = encode_fp8(x, scale)
+            else:
+                numbers[place] = x.to(numbers.dtype)
 
     def load(self, layer: AttentionLayer, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Return keys and values, each [slots, KV heads, head size] in float32."""
+        """Return keys and values, each [slots, KV heads, size] in float32."""
         place = self._place(layer, slots)
-        pairs, *scales = (view[place] for view in self._views[layer.group])
-        if scales:
-            pairs = pairs * scales[0]
-        elif self.layout.dtype == "fp8":
-            pairs = decode_fp8(pairs, _fp8_scales(layer))
-        return pairs[:, 0].float(), pairs[:, 1].float()
+
+        def widen(numbers: Tensor, scales: Tensor | None, fp8_scale: float) -> Tensor:
+            if scales is not None:
+                return numbers[place] * scales[place]
+            if self.layout.dtype == "fp8":
+                return decode_fp8(numbers[place], fp8_scale)
+            return numbers[place].float()
+
+        key_part, value_part = self._parts(layer)
+        keys, values = widen(*key_part, layer.key_scale), widen(*value_part, layer.value_scale)
+        if self.layout.groups[layer.group].latent_size:
+            keys = torch.cat([keys, values], dim=-1)
+        return keys, values
 
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         self._pool[list(blocks)] = 0
@@ -52,20 +61,29 @@ class Cache:
         return self._pool[list(blocks)].cpu().numpy().tobytes()
 
     def _view(self, spec: KvCacheSpec) -> list[Tensor]:
-        """[block, layer, token, key or value, KV head, head size], and in int8 the scales."""
+        """The numbers of each token's keys and then values, and in int8 their scales."""
         name = "uint8" if self.layout.dtype == "fp8" else self.layout.dtype
-        parts = [(getattr(torch, name), spec.head_size), *[(torch.float32, 1)] * (name == "int8")]
+        parts = [(getattr(torch, name), spec.head_size + spec.value_size)]
+        parts += [(torch.float32, 2)] * (name == "int8")
         views, start = [], 0
         for dtype, width in parts:
-            shape = spec.num_layers, self.layout.block_size, 2, spec.num_kv_heads, width
+            shape = spec.num_layers, self.layout.block_size, spec.num_kv_heads * width
             end = start + math.prod(shape) * dtype.itemsize
             views.append(torch.unflatten(self._pool[:, start:end].view(dtype), 1, shape))
             start = end
         return views
 
+    def _parts(self, layer: AttentionLayer) -> list[tuple[Tensor, Tensor | None]]:
+        """Keys and values as [block, layer, token, KV head, size], each with any scales."""
+        spec = self.layout.groups[layer.group]
+
+        def halves(view: Tensor, key_size: int) -> list[Tensor]:
+            both = view.tensor_split([spec.num_kv_heads * key_size], dim=3)
+            return [torch.unflatten(half, 3, (spec.num_kv_heads, -1)) for half in both]
+
+        numbers, *scaled = self._views[layer.group]
+        scales: Sequence[Tensor | None] = halves(scaled[0], 1) if scaled else (None, None)
+        return list(zip(halves(numbers, spec.head_size), scales, strict=True))
+
     def _place(self, layer: AttentionLayer, slots: Tensor) -> tuple[Tensor, int, Tensor]:
         return slots // self.layout.block_size, layer.index, slots % self.layout.block_size
-
-
-def _fp8_scales(layer: AttentionLayer) -> Tensor:
-    return torch.tensor([layer.key_scale, layer.value_scale])[:, None, None]

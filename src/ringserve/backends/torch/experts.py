@@ -35,7 +35,8 @@ def route(x: Tensor, router: Router) -> Routing:
     ranked = scores if router.selection_bias is None else scores + router.selection_bias
     if router.num_groups > 1:
         groups = torch.unflatten(ranked, 1, (router.num_groups, -1))
-        losers = _by_rank(groups.topk(2).values.sum(dim=2))[:, router.top_groups :]
+        group_scores = groups.topk(router.group_experts).values.sum(dim=2)
+        losers = _by_rank(group_scores)[:, router.top_groups :]
         ranked = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
     experts = _by_rank(ranked.flatten(1))[:, : router.top_k]
     weights = scores.gather(1, experts)

@@ -1,5 +1,7 @@
 """The operators, computed as they are called."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,12 @@ from ringserve.backends.torch.experts import Expert, Routing, gate, route, run_e
 from ringserve.backends.torch.formats import Linear
 from ringserve.backends.torch.sampling import answer
 from ringserve.step import ScoredToken, StepResult
+
+
+@dataclass(frozen=True)
+class HeadMatrices:
+    matrices: list[Linear]
+    inputs: int
 
 
 class TorchOperators:
@@ -54,6 +62,12 @@ class TorchOperators:
         gates, ups = weight(x).chunk(2, dim=1)
         return gate(gates, ups, activation)
 
+    def head_linear(self, x: Tensor, weight: HeadMatrices) -> Tensor:
+        parts = []
+        for head, matrix in zip(x.chunk(len(weight.matrices), 1), weight.matrices, strict=True):
+            parts += [head[:, : -weight.inputs], matrix(head[:, -weight.inputs :])]
+        return torch.cat(parts, dim=1)
+
     def route(self, x: Tensor, router: Router) -> Routing:
         return route(x, router)
 
@@ -67,20 +81,17 @@ class TorchOperators:
         return run_experts(x, routing, experts, activation)
 
     def rope_store(self, qkv: Tensor, layer: AttentionLayer) -> Tensor:
-        def normed(x: Tensor, weight: Tensor | None) -> Tensor:
-            return x if weight is None else _rms_norm(x, weight, layer.norm_eps)
-
-        spec, group = self._cache.layout.groups[layer.group], self._batch.groups[layer.group]
-        heads = torch.unflatten(qkv, 1, (-1, spec.head_size))
+        heads = torch.unflatten(qkv, 1, (-1, self._cache.layout.groups[layer.group].head_size))
         if not layer.shares_kv:
-            keys, values = heads[:, layer.num_heads :].chunk(2, dim=1)
-            keys, values = normed(keys, layer.key_norm), normed(values, layer.value_norm)
-            if layer.uses_rope:
-                keys = rotate(keys, torch.tensor(group.rope[: len(keys)]))
-            self._cache.store(layer, torch.tensor(group.slots), keys, values)
-        return normed(heads[:, : layer.num_heads], layer.query_norm)
+            self._store(layer, *heads[:, layer.num_heads :].chunk(2, dim=1))
+        return _head_norm(heads[:, : layer.num_heads], layer.query_norm, layer).flatten(1)
+
+    def store_latent(self, x: Tensor, layer: AttentionLayer) -> None:
+        size = self._cache.layout.groups[layer.group].head_size
+        self._store(layer, x[:, None, :size], x[:, None, size:])
 
     def attention(self, queries: Tensor, layer: AttentionLayer) -> Tensor:
+        queries = torch.unflatten(queries, 1, (layer.num_heads, -1))
         outputs = []
         for index, chunk in enumerate(self._chunks(layer)):
             output, drawn = attend(queries[chunk.rows], chunk, self._cache, layer)
@@ -106,12 +117,24 @@ class TorchOperators:
             answer(row, each) for row, each in zip(logits, logits_requests, strict=True)
         ]
 
+    def _store(self, layer: AttentionLayer, keys: Tensor, values: Tensor) -> None:
+        group = self._batch.groups[layer.group]
+        keys = _head_norm(keys, layer.key_norm, layer)
+        if layer.uses_rope:
+            keys = rotate(keys, torch.tensor(group.rope[: len(keys)]))
+        values = _head_norm(values, layer.value_norm, layer)
+        self._cache.store(layer, torch.tensor(group.slots), keys, values)
+
     def _chunks(self, layer: AttentionLayer) -> list[ChunkView]:
         key = (layer.group, layer.window)
         if key not in self._views:
             group = self._batch.groups[layer.group]
             self._views[key] = view_chunks(group, self._cache.layout.block_size, layer.window)
         return self._views[key]
+
+
+def _head_norm(x: Tensor, weight: Tensor | None, layer: AttentionLayer) -> Tensor:
+    return x if weight is None else _rms_norm(x, weight, layer.norm_eps)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

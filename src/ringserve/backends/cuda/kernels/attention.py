@@ -4,6 +4,9 @@ A program's rows are the query heads of one KV head, for a few consecutive token
 each key once. One source serves both phases. For prefill the tile is tall and the program walks
 all keys, as in FlashAttention. For decode the tile has 16 rows, several programs share the keys,
 and `merge_splits` joins their results by log-sum-exp, as in PagedAttention v2.
+
+In latent attention, one read of a latent serves the scores and the values. Its one KV head has more
+query heads than a tile has registers for, so the programs divide them as if there were several.
 """
 
 import triton
@@ -38,10 +41,12 @@ from ringserve.backends.cuda.kernels.rope import load_rotated
 from ringserve.backends.cuda.kernels.rows import store_tile, tile_indices
 from ringserve.backends.cuda.kernels.segments import (
     block_table,
+    load_latent_queries,
     load_vectors,
     locate,
     query_angles,
     score,
+    score_latents,
     visible,
 )
 
@@ -53,7 +58,7 @@ def paged_attention(
     queries: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,  # [tokens, heads]: log2 of each softmax's denominator
-    partials: tl.tensor,  # [partials, KV heads, ROWS, HEAD], or None for prefill
+    partials: tl.tensor,  # [partials, KV heads, ROWS, VALUE], or None for prefill
     partial_log_sums: tl.tensor,
     pool: tl.tensor,
     scales: tl.tensor,
@@ -63,6 +68,7 @@ def paged_attention(
     sink_logits: tl.tensor,
     scale: tl.tensor,
     value_scale: tl.tensor,
+    latent_factor: tl.tensor,  # the latents' FP8 scale over the keys'
     cap: tl.tensor,
     DTYPE: tl.constexpr,  # of the matmuls' operands
     STRIDE: tl.constexpr,  # of the queries' rows
@@ -70,6 +76,9 @@ def paged_attention(
     GROUP: tl.constexpr,  # query heads for each KV head
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
+    LATENT: tl.constexpr,
+    VALUE: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -79,6 +88,7 @@ def paged_attention(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
+    KEY_VECTORS: tl.constexpr = BLOCK * (1 if LATENT > 0 else KV_HEADS)  # in a block
     tile, kv_head = tiles + tl.program_id(0) * TILE_SIZE, tl.program_id(1)
     tokens = tl.load(tile + TILE_TOKENS)
     if tokens == 0:
@@ -97,7 +107,10 @@ def paged_attention(
     if sink_logits is not None:  # it enters the softmax once, in the first split
         largest = tl.where(split == 0, tl.load(sink_logits + head) * LOG2_E, largest)
         total += tl.where(split == 0, 1.0, 0.0)
-    accumulator = tl.zeros((ROWS, SPAN), tl.float32)
+    accumulator = tl.zeros((ROWS, VALUE_SPAN), tl.float32)
+    heads = queries + row * STRIDE + head * (HEAD + LATENT)
+    if LATENT > 0:  # this part of a query is the same for every segment
+        latent_q = load_latent_queries(heads + HEAD, live, LATENT, VALUE_SPAN).to(DTYPE)
     runs_before = 0  # the splits take turns across segments too, or one would get all short ones
     for number in range(tl.load(tile + TILE_SEGMENTS)):
         segment = segments + number * SEGMENT_SIZE
@@ -109,22 +122,29 @@ def paged_attention(
             low, high = visible(segment, j, WINDOW)
             table = block_table(inputs, segment)
             rotation = query_angles(angles, segment, j, ROTARY)
-            heads = queries + row * STRIDE + head * HEAD
             q = load_rotated(heads, rotation, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
             for run in range(own_start, end, splits * KEYS):
                 key = run + tl.arange(0, KEYS)
                 held = key < end
                 seen = (low <= key[None, :]) & (key[None, :] < high)
-                offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
-                scores = score(q, pool, scales, offsets, held, seen, scale, cap, HEAD)
+                if LATENT > 0:
+                    offsets = locate(table, key, held, 0, BLOCK_STRIDE, BLOCK, HEAD + LATENT)
+                    values, more = score_latents(
+                        latent_q, pool, scales, offsets, held, latent_factor, HEAD, LATENT, BLOCK
+                    )
+                    scores = score(q, pool, scales, offsets, held, seen, scale, cap, more, HEAD)
+                else:
+                    offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
+                    scores = score(q, pool, scales, offsets, held, seen, scale, cap, None, HEAD)
                 new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
                 rescale, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
                 total = total * rescale + tl.sum(weights, 1, keep_dims=True)
                 largest = new_largest
-                vectors = offsets[0] + KV_HEADS * BLOCK * HEAD
-                values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN)
+                if LATENT == 0:
+                    vectors = offsets[0] + KEY_VECTORS * HEAD
+                    values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN)
                 if scales is not None:
-                    weights *= tl.load(scales + offsets[1] + KV_HEADS * BLOCK, held, 0.0)[None, :]
+                    weights *= tl.load(scales + offsets[1] + KEY_VECTORS, held, 0.0)[None, :]
                 accumulator = tl.dot(
                     weights.to(q.dtype), values, accumulator * rescale, input_precision="ieee"
                 )
@@ -132,15 +152,15 @@ def paged_attention(
     total = tl.where(total == 0, 1.0, total)  # a split may see no key
     accumulator *= value_scale / total
     log_sum = largest + tl.log2(total)
-    d = tl.arange(0, SPAN)[None, :]
+    d = tl.arange(0, VALUE_SPAN)[None, :]
     if partials is not None:
         partial = (tl.load(tile + TILE_PARTIAL) * KV_HEADS + kv_head) * ROWS + r
         shared = r // GROUP < tl.where(splits > 1, tokens, 0)
-        tl.store(partials + partial * HEAD + d, accumulator, shared & (d < HEAD))
+        tl.store(partials + partial * VALUE + d, accumulator, shared & (d < VALUE))
         tl.store(partial_log_sums + partial, log_sum, shared)
         live ^= shared
     index = row * (KV_HEADS * GROUP) + head
-    tl.store(out + index * HEAD + d, accumulator.to(out.dtype.element_ty), live & (d < HEAD))
+    tl.store(out + index * VALUE + d, accumulator.to(out.dtype.element_ty), live & (d < VALUE))
     tl.store(log_sums + index, log_sum, live)
 
 
@@ -151,17 +171,17 @@ def _merge_head(
     first: tl.tensor,
     splits: tl.tensor,
     STRIDE: tl.constexpr,
-    HEAD: tl.constexpr,
-    SPAN: tl.constexpr,
+    VALUE: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    d = tl.arange(0, SPAN)[None, :]
+    d = tl.arange(0, VALUE_SPAN)[None, :]
     largest, total = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)
-    accumulator = tl.zeros((SPAN,), tl.float32)
+    accumulator = tl.zeros((VALUE_SPAN,), tl.float32)
     for start in range(0, splits, _MERGED_AT_ONCE):
         split = start + tl.arange(0, _MERGED_AT_ONCE)
         partial, live = first + split * STRIDE, split < splits
         log_sum = tl.load(partial_log_sums + partial, live, NO_SCORE)
-        part = tl.load(partials + partial[:, None] * HEAD + d, live[:, None] & (d < HEAD), 0.0)
+        part = tl.load(partials + partial[:, None] * VALUE + d, live[:, None] & (d < VALUE), 0.0)
         new_largest = tl.maximum(largest, tl.max(log_sum, 0))
         rescale, weights = tl.exp2(largest - new_largest), tl.exp2(log_sum - new_largest)
         total = total * rescale + tl.sum(weights, 0)
@@ -184,8 +204,8 @@ def merge_splits(
     bound: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
-    SPAN: tl.constexpr,
+    VALUE: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     CODE_GROUP: tl.constexpr,  # numbers under one scale
     CODE_GROUPS: tl.constexpr,
@@ -207,16 +227,16 @@ def merge_splits(
         first = (tl.load(record + MERGE_PARTIAL) * KV_HEADS + head // GROUP) * ROWS
         first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
         y, log_sum = _merge_head(
-            partials, partial_log_sums, first, splits, KV_HEADS * ROWS, HEAD, SPAN
+            partials, partial_log_sums, first, splits, KV_HEADS * ROWS, VALUE, VALUE_SPAN
         )
-        index, d = token.to(tl.int64) * HEADS + head, tl.arange(0, SPAN)
-        tl.store(out + index * HEAD + d, y.to(out.dtype.element_ty), d < HEAD)
+        index, d = token.to(tl.int64) * HEADS + head, tl.arange(0, VALUE_SPAN)
+        tl.store(out + index * VALUE + d, y.to(out.dtype.element_ty), d < VALUE)
         tl.store(log_sums + index, log_sum)
     if codes is not None:
         tl.debug_barrier()  # the atomic then releases the stores of all this program's threads
         if tl.atomic_add(finished + token, 1, sem="acq_rel") == HEADS - 1:
             tl.store(finished + token, 0)
-            WIDTH: tl.constexpr = HEADS * HEAD
+            WIDTH: tl.constexpr = HEADS * VALUE
             indices = tile_indices(token, token + 1, WIDTH, CODE_GROUP, 1, CODE_GROUPS, CODE_SPAN)
             row, _, column, live = indices
             x = tl.load(out + row * WIDTH + column, live, 0.0, cache_modifier=".cg").to(tl.float32)
@@ -236,6 +256,7 @@ def probe_attention(
     angles: tl.tensor,
     header: tl.tensor,  # the address of the probes' records, and their number
     scale: tl.tensor,
+    latent_factor: tl.tensor,
     cap: tl.tensor,
     DTYPE: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -243,6 +264,8 @@ def probe_attention(
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
+    LATENT: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -265,10 +288,19 @@ def probe_attention(
         received = tl.zeros((KEYS,), tl.float32)
         for kv_head in range(KV_HEADS):
             head = kv_head * GROUP + r
-            heads = queries + row * STRIDE + head * HEAD
+            heads = queries + row * STRIDE + head * (HEAD + LATENT)
             q = load_rotated(heads, rotation, live, None, HEAD, SPAN, ROTARY).to(DTYPE)
-            offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
-            scores = score(q, pool, scales, offsets, held, live & held[None, :], scale, cap, HEAD)
+            seen = live & held[None, :]
+            if LATENT > 0:
+                latent_q = load_latent_queries(heads + HEAD, live, LATENT, VALUE_SPAN).to(DTYPE)
+                offsets = locate(table, key, held, 0, BLOCK_STRIDE, BLOCK, HEAD + LATENT)
+                more = score_latents(
+                    latent_q, pool, scales, offsets, held, latent_factor, HEAD, LATENT, BLOCK
+                )[1]
+                scores = score(q, pool, scales, offsets, held, seen, scale, cap, more, HEAD)
+            else:
+                offsets = locate(table, key, held, kv_head, BLOCK_STRIDE, BLOCK, HEAD)
+                scores = score(q, pool, scales, offsets, held, seen, scale, cap, None, HEAD)
             log_sum = tl.load(log_sums + row * (KV_HEADS * GROUP) + head, live, 0.0)
             received += tl.sum(tl.exp2(scores - log_sum), 0)
         sums = mass + tl.load(probe + PROBE_MASS) + key

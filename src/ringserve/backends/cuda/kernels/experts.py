@@ -46,6 +46,7 @@ def route(
         RENORMALIZE=router.renormalize,
         GROUPS=router.num_groups,
         TOP_GROUPS=router.top_groups,
+        GROUP_EXPERTS=router.group_experts,
         ROWS=tile_rows,
         SPAN=span,
         TOP_SPAN=power_of_two(router.top_k),
@@ -92,14 +93,15 @@ def _in_top_groups(
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    GROUP_EXPERTS: tl.constexpr,
 ) -> tl.tensor:
-    """Whether each expert is in one of the groups whose two best keys sum highest."""
+    """Whether each expert is in one of the groups whose one or two best keys sum highest."""
     group = e // (EXPERTS // GROUPS)
     group_keys = tl.zeros_like(keys)
     for number in range(GROUPS):
         first, index = _best(keys, group == number, e)
         second = _best(keys, (group == number) & (e != index), e)[0]
-        total = first if GROUPS == EXPERTS else first + second
+        total = first if GROUP_EXPERTS == 1 or GROUPS == EXPERTS else first + second
         group_keys = tl.where(group == number, total, group_keys)
     chosen = tl.zeros(keys.shape, tl.int1)
     for _ in range(TOP_GROUPS):
@@ -123,6 +125,7 @@ def select_experts(
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    GROUP_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
     TOP_SPAN: tl.constexpr,
@@ -145,7 +148,7 @@ def select_experts(
         keys += tl.load(selection_bias + e, e < EXPERTS, 0.0)
     allowed = tl.broadcast_to(e < EXPERTS, (ROWS, SPAN))
     if GROUPS > 1:
-        allowed &= _in_top_groups(keys, e, EXPERTS, GROUPS, TOP_GROUPS)
+        allowed &= _in_top_groups(keys, e, EXPERTS, GROUPS, TOP_GROUPS, GROUP_EXPERTS)
 
     chosen, shares = tl.zeros((ROWS, TOP_SPAN), tl.int32), tl.zeros((ROWS, TOP_SPAN), tl.float32)
     for number in range(TOP_K):

@@ -28,7 +28,7 @@ def zero(pool: Tensor, blocks: Tensor) -> Launch:
 
 def copy(pool: Tensor, layers: int, pairs: Tensor) -> Launch:
     """`pairs` is [pairs, source slot or target slot]."""
-    _, plane_layers, num_blocks, _, kv_heads, block_size, head_size = pool.shape
+    _, plane_layers, num_blocks, parts, kv_heads, block_size, head_size = pool.shape
     return launch(
         copy_slots,
         (layers,),
@@ -39,10 +39,10 @@ def copy(pool: Tensor, layers: int, pairs: Tensor) -> Launch:
         PLANE_LAYERS=plane_layers,
         LAYER_STRIDE=pool.stride(1),
         BLOCK_STRIDE=pool.stride(2),
-        KV_HEADS=kv_heads,
+        VECTORS=parts * kv_heads,
         BLOCK=block_size,
         HEAD=head_size,
-        HEADS=power_of_two(2 * kv_heads),
+        HEADS=power_of_two(parts * kv_heads),
         SPAN=power_of_two(head_size),
     )
 
@@ -83,7 +83,7 @@ def copy_slots(
     PLANE_LAYERS: tl.constexpr,
     LAYER_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,  # of a slot
     BLOCK: tl.constexpr,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
@@ -92,7 +92,7 @@ def copy_slots(
     layer = tl.program_id(0).to(tl.int64)
     pool += layer // PLANE_LAYERS * num_blocks * BLOCK_STRIDE + layer % PLANE_LAYERS * LAYER_STRIDE
     head, d = tl.arange(0, HEADS)[:, None], tl.arange(0, SPAN)[None, :]
-    live = (head < 2 * KV_HEADS) & (d < HEAD)
+    live = (head < VECTORS) & (d < HEAD)
     for pair in range(count):  # in order, since the sources and targets may overlap
         source, target = tl.load(pairs + 2 * pair), tl.load(pairs + 2 * pair + 1)
         old = vector_offsets(source // BLOCK, source % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD)[0]

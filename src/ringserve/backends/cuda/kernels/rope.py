@@ -30,7 +30,8 @@ def store(
     rotary: int,
 ) -> Launch:
     pool, scales = cache.layer(layer)
-    _, _, kv_heads, block_size, head_size = pool.shape
+    spec = cache.layout.groups[layer.group]
+    kv_heads = spec.num_kv_heads
     return launch(
         rope_and_store,
         (ceil_div(len(qkv) * kv_heads, _HEADS_IN_TILE), 2),
@@ -45,12 +46,13 @@ def store(
         key_scale=float(layer.key_scale),
         value_scale=float(layer.value_scale),
         tokens=len(qkv),
-        HEADS=layer.num_heads,
+        HEADS=0 if spec.latent_size else layer.num_heads,
         KV_HEADS=kv_heads,
-        HEAD=head_size,
-        SPAN=power_of_two(head_size),
+        HEAD=spec.head_size,
+        LATENT=spec.latent_size,
+        SPAN=power_of_two(max(spec.head_size, spec.latent_size)),
         ROTARY=rotary,
-        BLOCK=block_size,
+        BLOCK=cache.layout.block_size,
         BLOCK_STRIDE=pool.stride(0),
         ROWS=_HEADS_IN_TILE,
     )
@@ -121,6 +123,7 @@ def rope_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
+    LATENT: tl.constexpr,  # if not 0, the size of the value
     SPAN: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -135,8 +138,11 @@ def rope_and_store(
     slot = tl.load(records + token * TOKEN_SIZE + TOKEN_SLOT, token < tokens, -1)
     live = slot >= 0
     d = tl.arange(0, SPAN)[None, :]
-    heads = qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + head) * HEAD
-    x = tl.load(heads + d, live & (d < HEAD), 0.0).to(tl.float32)
+    VALUE: tl.constexpr = LATENT if LATENT > 0 else HEAD
+    WIDTH: tl.constexpr = HEADS * HEAD + KV_HEADS * (HEAD + VALUE)
+    heads = qkv + token.to(tl.int64) * WIDTH + (HEADS + head) * HEAD
+    size = tl.where(is_key, HEAD, VALUE) if LATENT > 0 else HEAD
+    x = tl.load(heads + d, live & (d < size), 0.0).to(tl.float32)
     if is_key:
         rope_row = tl.load(records + token * TOKEN_SIZE + TOKEN_ROPE_ROW, live, 0)
         keys = load_rotated(heads, angles + rope_row * ROTARY, live, key_norm, HEAD, SPAN, ROTARY)
@@ -144,11 +150,13 @@ def rope_and_store(
             keys *= _inverse_rms(x, eps, HEAD)
         x = keys
     elif value_norm is not None:
-        x *= _inverse_rms(x, eps, HEAD) * tl.load(value_norm + d, d < HEAD, 0.0)
+        x *= _inverse_rms(x, eps, VALUE) * tl.load(value_norm + d, d < VALUE, 0.0)
 
     offset, scale_offset = vector_offsets(
-        slot // BLOCK, slot % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD
+        slot // BLOCK, slot % BLOCK, head, BLOCK_STRIDE, BLOCK, HEAD + LATENT
     )
+    if LATENT > 0:  # it follows its own key, and not the block's keys
+        offset += head * (HEAD - BLOCK * (HEAD + LATENT))
     if scales is not None:
         scale = scale_for(x, 1, tl.int8, None)
         tl.store(scales + scale_offset, scale, live)
@@ -157,7 +165,7 @@ def rope_and_store(
         stored = encode(x, tl.where(is_key, key_scale, value_scale), pool.dtype.element_ty)
     else:
         stored = x.to(pool.dtype.element_ty)
-    tl.store(pool + offset + d, stored, live & (d < HEAD))
+    tl.store(pool + offset + d, stored, live & (d < size))
 
 
 @triton.jit(do_not_specialize=["tokens"])

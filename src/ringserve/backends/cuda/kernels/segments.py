@@ -75,6 +75,34 @@ def load_vectors(
 
 
 @triton.jit
+def load_latent_queries(
+    heads: tl.tensor, live: tl.tensor, LATENT: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    d = tl.arange(0, SPAN)[None, :]
+    return tl.load(heads + d, live & (d < LATENT), 0.0)
+
+
+@triton.jit
+def score_latents(
+    queries: tl.tensor,
+    pool: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tuple,
+    held: tl.tensor,
+    factor: tl.tensor,
+    HEAD: tl.constexpr,
+    LATENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The latents, which are the values too, and `factor` times their part of the scores."""
+    latents = load_vectors(pool, offsets[0] + HEAD, held, queries.dtype, LATENT, queries.shape[1])
+    scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * factor
+    if scales is not None:
+        scores *= tl.load(scales + offsets[1] + BLOCK, held, 0.0)[None, :]
+    return latents, scores
+
+
+@triton.jit
 def score(
     queries: tl.tensor,
     pool: tl.tensor,
@@ -84,6 +112,7 @@ def score(
     seen: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
+    latent_scores: tl.tensor,  # or None
     HEAD: tl.constexpr,
 ) -> tl.tensor:
     """[queries, keys] as exponents of 2, and -inf where a key is not seen."""
@@ -91,6 +120,8 @@ def score(
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if scales is not None:
         scores *= tl.load(scales + offsets[1], held, 0.0)[None, :]
+    if latent_scores is not None:
+        scores += latent_scores
     if cap is None:
         scores *= scale * LOG2_E
     else:
