@@ -3,6 +3,7 @@
 import itertools
 import random
 import string
+from array import array
 
 import msgspec
 import pytest
@@ -11,6 +12,8 @@ from benchmarks.ticks import ticks
 from ringserve.frontend.recall import search as searching
 from ringserve.frontend.recall.index import Passage, PassageIndex, recall_bytes
 from ringserve.frontend.recall.search import search
+from ringserve.frontend.recall.selection import HEADING, LATEST, View, select
+from ringserve.frontend.recall.terms import _forms, index_terms
 
 LINES = [
     "09:45:12 feed from NSE disconnected",
@@ -108,6 +111,34 @@ def test_look_alikes_go_but_a_reworded_update_and_a_second_subject_stay():
     index = index_of([*lines, "The code of the X vault is now 99."])
     assert matches(index, "access code of the X vault") == [lines[0], index[3].text]
     assert {lines[1], lines[2]} <= set(matches(index, "access code of the Y and Z vaults"))
+
+
+@pytest.mark.parametrize(
+    ("older", "latest", "written"),
+    [
+        ("The vault code is 11.", "The vault code is 22.", "... 11."),
+        ("9:01 the vault code is 11 now", "9:02 the vault code is 22 now", "9:01 ... 11 now"),
+        ("The vault is now open", "The vault is now shut", "... open"),
+        ("9:01 the vault was opened", "9:02 the vault was opened", None),
+        ("9:01  vault  11", "9:02  vault  22", None),
+        ("The vault code is 11.", "The vault code is 22 from today.", None),
+    ],
+)
+def test_an_older_value_loses_only_the_words_that_the_latest_line_repeats(older, latest, written):
+    def encode(text):
+        return array("i", map(ord, text))
+
+    given = select(search(index_of([older, latest]), "vault"), View(0, 0, set(), {}), 999, encode)
+    assert given.token_ids == encode(f"{HEADING}{written or older}\n{LATEST}{latest}\n\n")
+    assert [hit.passage.text for hit in given.hits] == [older, latest]
+
+
+def test_a_pair_of_numbers_has_the_terms_of_any_compound():
+    rng = random.Random(0)
+    for _ in range(300):
+        numbers = (str(rng.randrange(10 ** rng.randrange(1, 30))) for _ in range(2))
+        compound = rng.choice("-:./_").join(numbers)
+        assert set(index_terms(compound)) == set(_forms(compound))
 
 
 def test_an_answer_is_found_beside_the_line_that_names_its_subject():

@@ -8,7 +8,7 @@ answer often follows the line that names its subject.
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,8 +55,21 @@ def search(index: PassageIndex, question: str, before: int | None = None) -> lis
     if not scores.any():
         return []
     best = _with_newest_equals(_best_rows(scores), terms)
-    hits = [Hit(index.num_expired + row, index[row], int(terms[row])) for row in best]
-    return [replace(hit, is_look_alike=_is_look_alike(hit, hits[0])) for hit in hits]
+    hits, best_terms, best_text = [], int(terms[best[0]]), index[best[0]].text
+    for row, own in zip(best, terms[best].tolist(), strict=True):
+        passage = index[row]
+        # A line with the best one's pattern that matches less of the question is the same report
+        # about something else, and a small model would take its value.
+        matches_less = own != best_terms and not own & ~best_terms
+        is_look_alike = matches_less and have_one_pattern(passage.text, best_text)
+        hits.append(Hit(index.num_expired + row, passage, own, is_look_alike))
+    return hits
+
+
+def have_one_pattern(line: str, other: str) -> bool:
+    """Whether two lines agree word for word, numbers aside, in at least half of their places."""
+    words, pattern = _NUMBER.sub("0", line).split(), _NUMBER.sub("0", other).split()
+    return len(words) == len(pattern) and 2 * sum(map(str.__eq__, words, pattern)) >= len(words)
 
 
 def _rows_from(index: PassageIndex, position: int | None) -> list[int]:
@@ -121,14 +134,3 @@ def _with_newest_equals(rows: list[int], terms: NDArray[np.int64]) -> list[int]:
             ordered.append(int(np.flatnonzero(terms == own)[-1]))
         ordered.append(row)
     return list(dict.fromkeys(ordered))
-
-
-def _is_look_alike(hit: Hit, best: Hit) -> bool:
-    """Whether a line follows the best one's pattern but matches less of the question.
-
-    It is then the same report about something else, and a small model would take its value.
-    """
-    if hit.terms == best.terms or hit.terms & ~best.terms:
-        return False
-    words, pattern = (_NUMBER.sub("0", each.passage.text).split() for each in (hit, best))
-    return len(words) == len(pattern) and 2 * sum(map(str.__eq__, words, pattern)) >= len(words)

@@ -5,11 +5,16 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cache
 
-from ringserve.frontend.recall.search import Hit
+from msgspec.structs import replace
+
+from ringserve.frontend.recall.index import Passage
+from ringserve.frontend.recall.search import Hit, have_one_pattern
 
 HEADING = "Earlier text:\n"
 # Of two lines that differ in a value, a small model takes the first unless they are set apart.
 LATEST = "\nMost recent:\n"
+ELLIPSIS = "..."
+_MIN_ELIDED_WORDS = 3
 
 Encode = Callable[[str], "array[int]"]
 
@@ -47,10 +52,7 @@ def select(hits: list[Hit], view: View, budget: int, encode: Encode) -> Selectio
         # Small models answer from what stands next to the question.
         best = next((hit for hit in chosen if hit.terms), chosen[0])
         chosen.sort(key=lambda hit: (hit.terms == best.terms, hit.number))
-        lines = list(map(_line, chosen))
-        if len(chosen) > 1 and chosen[-2].terms == chosen[-1].terms == best.terms:
-            lines.insert(-1, LATEST)
-        token_ids = sum(map(encode, [HEADING, *lines, "\n"]), array("i"))
+        token_ids = sum(map(encode, [HEADING, *_lines(chosen, best, encode), "\n"]), array("i"))
         if len(token_ids) <= displaced:
             return Selection(chosen, token_ids)
         displaced = len(token_ids)
@@ -78,12 +80,43 @@ def _fill(hits: list[Hit], budget: int, encode: Encode) -> list[Hit]:
         if hit.passage.num_tokens > room:
             continue
         is_first_equal = not has_equals and any(hit.terms == each.terms for each in chosen)
-        if (cost := len(encode(_line(hit))) + is_first_equal * len(encode(LATEST))) <= room:
+        if (cost := len(encode(_line(hit.passage))) + is_first_equal * len(encode(LATEST))) <= room:
             chosen.append(hit)
             room, has_equals = room - cost, has_equals or is_first_equal
     return chosen
 
 
-def _line(hit: Hit) -> str:
-    role, text = hit.passage.role, hit.passage.text
-    return f"{text}\n" if role is None else f"({role}) {text}\n"
+def _lines(chosen: list[Hit], best: Hit, encode: Encode) -> list[str]:
+    """`chosen` ends with the best hit and its equals, of which the last is the most recent."""
+    lines = [_line(hit.passage) for hit in chosen]
+    older = [at for at, hit in enumerate(chosen[:-1]) if hit.terms == best.terms]
+    for at in older:
+        short = _line(_shortened(chosen[at].passage, chosen[-1].passage))
+        if short != lines[at] and len(encode(short)) <= len(encode(lines[at])):
+            lines[at] = short
+    if older:
+        lines.insert(-1, LATEST)
+    return lines
+
+
+def _shortened(older: Passage, latest: Passage) -> Passage:
+    """Leave out the words that lead up to an older value, if the latest line has them too.
+
+    A model answers by copying what follows those words. With two places to copy from, a small one
+    takes the older about as often as the newer, whatever the headings say.
+    """
+    if not have_one_pattern(older.text, latest.text):
+        return older
+    words: list[str] = []
+    shared: list[str] = []
+    for word, latest_word in zip(older.text.split(), latest.text.split(), strict=True):
+        if word == latest_word:
+            shared.append(word)
+        else:
+            words += [ELLIPSIS, word] if len(shared) >= _MIN_ELIDED_WORDS else [*shared, word]
+            shared = []
+    return replace(older, text=" ".join(words + shared)) if ELLIPSIS in words else older
+
+
+def _line(passage: Passage) -> str:
+    return f"{passage.text}\n" if passage.role is None else f"({passage.role}) {passage.text}\n"

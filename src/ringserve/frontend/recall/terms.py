@@ -15,6 +15,7 @@ _LETTER = "a-z\x80-\U0010ffff"  # `_fold` leaves only letters and marks outside 
 _ATOM = rf"(?:[{_LETTER}]++|[0-9]++)"
 _WORD = re.compile(rf"{_ATOM}(?:[-:./_]?{_ATOM})*+")
 _PARTS = re.compile(rf"([-:./_]?)({_ATOM})")
+_NUMBER_PAIR = re.compile(r"([0-9]{1,20})[-:.]([0-9]{1,20})")
 _GROUPED_NUMBER = re.compile(r"(?<![0-9.,:])[0-9]{1,3}(?:,[0-9]{2,3}){1,8}(?:\.[0-9]+)?")
 _PADDED_HOUR = re.compile(r"0(?<![0-9:]0)(?=[0-9]:[0-9][0-9])")
 # Thai, Lao, kana and Han put no spaces between words.
@@ -38,6 +39,8 @@ def index_terms(text: str) -> list[str]:
     for word in _words(text):
         if word.isascii() and (word.isalpha() or word.isdigit()):
             terms.append(word[:MAX_TERM_CHARS])
+        elif pair := _NUMBER_PAIR.fullmatch(word):  # feeds are full of these, and `_forms` is slow
+            terms += word, pair[1], pair[2]
         else:
             terms += _forms(word)
     return terms
