@@ -67,7 +67,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class HeadMatrices:
+class CpuHeadMatrices:
     first: Matrix  # the others follow it
     count: int
 

@@ -6,8 +6,8 @@ from typing import Any
 from ringserve.backends.cpu.operations import (
     NONE,
     Buffer,
+    CpuHeadMatrices,
     Experts,
-    HeadMatrices,
     Kind,
     LinkCall,
     Matrix,
@@ -28,7 +28,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Routing:
+class CpuRouting:
     router: Router
     choices: Tensor
 
@@ -68,7 +68,7 @@ class Recorder:
         _require(weight.gated, "gated_linear needs a gated matrix")
         return self._multiply(Kind.LINEAR, x, weight, weight.outputs, activation=activation)
 
-    def head_linear(self, x: Tensor, weight: HeadMatrices) -> Tensor:
+    def head_linear(self, x: Tensor, weight: CpuHeadMatrices) -> Tensor:
         first, heads = weight.first, weight.count
         _require(x.width % heads == 0 and x.width >= heads * first.inputs, "a head is too narrow")
         width = x.width + heads * (first.outputs - first.inputs)
@@ -76,7 +76,7 @@ class Recorder:
             self._produce(Kind.HEAD_LINEAR, x, width, weight=first, num_heads=heads)
         )
 
-    def route(self, x: Tensor, router: Router) -> Routing:
+    def route(self, x: Tensor, router: Router) -> CpuRouting:
         count, groups = router.weight.outputs, router.num_groups
         for vector in (router.expert_scales, router.selection_bias):
             _require(vector is None or vector.size == count, "a router's vectors differ in size")
@@ -88,10 +88,16 @@ class Recorder:
         )
         logits = self.linear(x, router.weight)
         # Each choice is an expert's index and its weight.
-        return Routing(router, self._produce(Kind.ROUTE, logits, 2 * router.top_k, router=router))
+        return CpuRouting(
+            router, self._produce(Kind.ROUTE, logits, 2 * router.top_k, router=router)
+        )
 
     def experts(
-        self, x: Tensor, routing: Routing, experts: Experts, activation: Activation | ClampedSwiglu
+        self,
+        x: Tensor,
+        routing: CpuRouting,
+        experts: Experts,
+        activation: Activation | ClampedSwiglu,
     ) -> Tensor:
         gate_up, down, router = experts.gate_up, experts.down, routing.router
         _require(

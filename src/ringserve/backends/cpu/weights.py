@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ringserve.backends.cpu import _native
-from ringserve.backends.cpu.operations import NONE, Experts, HeadMatrices, Matrix, Vector
+from ringserve.backends.cpu.operations import NONE, CpuHeadMatrices, Experts, Matrix, Vector
 from ringserve.backends.protocol import (
     INT4_MIDPOINT,
     HostArray,
@@ -43,9 +43,9 @@ class WeightLoader:
         self._fill(matrix, up, 0, up=True)
         return matrix
 
-    def load_heads(self, matrices: HostArray) -> HeadMatrices:
+    def load_heads(self, matrices: HostArray) -> CpuHeadMatrices:
         first, *_ = (self.load_linear([matrix]) for matrix in matrices)
-        return HeadMatrices(first, len(matrices))
+        return CpuHeadMatrices(first, len(matrices))
 
     def load_router(self, weight: HostArray, bias: HostArray | None = None) -> Matrix:
         return self._load_stacked("float32", [weight], bias)

@@ -23,7 +23,7 @@ from ringserve.backends.protocol import AttentionLayer
 _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-class Attention:
+class AttentionLaunches:
     def __init__(
         self,
         resources: StepResources,

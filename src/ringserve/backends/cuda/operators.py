@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ringserve.backends.cuda.attention import Attention
+from ringserve.backends.cuda.attention import AttentionLaunches
 from ringserve.backends.cuda.gpu import Call
 from ringserve.backends.cuda.kernels import experts, heads, rope, rows, sampling
 from ringserve.backends.cuda.kernels.launch import Launch
@@ -17,7 +17,7 @@ from ringserve.backends.cuda.resources import StepResources
 from ringserve.backends.cuda.shapes import BatchShape
 from ringserve.backends.cuda.tiling import Tiling
 from ringserve.backends.cuda.weights import DeviceExperts, DeviceMatrix
-from ringserve.backends.cuda.workspace import Activations, Routing
+from ringserve.backends.cuda.workspace import Activations, CudaRouting
 from ringserve.backends.protocol import (
     Activation,
     AttentionLayer,
@@ -111,7 +111,7 @@ class CudaOperators:
         self.calls.append(heads.multiply(x.tensor, weight, out.tensor))
         return out
 
-    def route(self, x: Activations, router: Router) -> Routing:
+    def route(self, x: Activations, router: Router) -> CudaRouting:
         logits = self._like(x, len(router.weight.values), torch.float32)
         wide = self._cast(x, torch.float32)
         self.calls.append(self._matmul(wide, None, router.weight, logits.tensor))
@@ -121,12 +121,12 @@ class CudaOperators:
         self.calls.append(
             experts.route(logits.tensor, router, num_tokens, ids.tensor, weights.tensor)
         )
-        return Routing(ids, weights)
+        return CudaRouting(ids, weights)
 
     def experts(
         self,
         x: Activations,
-        routing: Routing,
+        routing: CudaRouting,
         weight: DeviceExperts,
         activation: Activation | ClampedSwiglu,
     ) -> Activations:
@@ -166,7 +166,7 @@ class CudaOperators:
     def attention(self, queries: Activations, layer: AttentionLayer) -> Activations:
         width = layer.num_heads * self._resources.cache.layout.groups[layer.group].value_size
         out, tiling = self._like(queries, width, self._dtype), self._tiling(layer)
-        attention = Attention(
+        attention = AttentionLaunches(
             self._resources, self.shape, self.sections, tiling, layer, queries, out.tensor
         )
         if self.shape.prefill:

@@ -32,7 +32,7 @@ class Activations:
 
 
 @dataclass(frozen=True)
-class Routing:
+class CudaRouting:
     """Each token's experts and their weights, both [tokens, top_k]."""
 
     ids: Activations

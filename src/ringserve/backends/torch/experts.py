@@ -17,7 +17,7 @@ class Expert:
 
 
 @dataclass(frozen=True)
-class Routing:
+class TorchRouting:
     experts: Tensor  # [tokens, top k]
     weights: Tensor
 
@@ -29,7 +29,7 @@ def gate(x: Tensor, y: Tensor, activation: Activation | ClampedSwiglu) -> Tensor
     return (silu(x) if activation == "silu" else gelu(x, approximate="tanh")) * y
 
 
-def route(x: Tensor, router: Router) -> Routing:
+def route(x: Tensor, router: Router) -> TorchRouting:
     logits = router.weight(x)
     scores = logits.softmax(dim=1) if router.scoring == "softmax" else logits.sigmoid()
     ranked = scores if router.selection_bias is None else scores + router.selection_bias
@@ -42,11 +42,11 @@ def route(x: Tensor, router: Router) -> Routing:
     weights = scores.gather(1, experts)
     if router.renormalize:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-    return Routing(experts, weights * router.expert_scales[experts])
+    return TorchRouting(experts, weights * router.expert_scales[experts])
 
 
 def run_experts(
-    x: Tensor, routing: Routing, experts: list[Expert], activation: Activation | ClampedSwiglu
+    x: Tensor, routing: TorchRouting, experts: list[Expert], activation: Activation | ClampedSwiglu
 ) -> Tensor:
     output = torch.zeros_like(x)
     for number, expert in enumerate(experts):

@@ -15,7 +15,7 @@ from ringserve.backends.protocol import (
 )
 from ringserve.backends.torch.attention import ChunkView, attend, rotate, view_chunks
 from ringserve.backends.torch.cache import Cache
-from ringserve.backends.torch.experts import Expert, Routing, gate, route, run_experts
+from ringserve.backends.torch.experts import Expert, TorchRouting, gate, route, run_experts
 from ringserve.backends.torch.formats import Linear
 from ringserve.backends.torch.sampling import answer
 from ringserve.step import ScoredToken, StepResult
@@ -68,13 +68,13 @@ class TorchOperators:
             parts += [head[:, : -weight.inputs], matrix(head[:, -weight.inputs :])]
         return torch.cat(parts, dim=1)
 
-    def route(self, x: Tensor, router: Router) -> Routing:
+    def route(self, x: Tensor, router: Router) -> TorchRouting:
         return route(x, router)
 
     def experts(
         self,
         x: Tensor,
-        routing: Routing,
+        routing: TorchRouting,
         experts: list[Expert],
         activation: Activation | ClampedSwiglu,
     ) -> Tensor:
