@@ -32,6 +32,17 @@ def test_in_process_it_runs_past_the_window_and_survives_mistakes(tiny_model):
     assert position - evicted < 100 < evicted
 
 
+def test_with_recall_it_lists_the_evicted_lines_that_an_answer_was_given(tiny_model):
+    script = "The zebra is called Otto.\n" + "And so on. " * 40 + "\n"
+    script += "/ask Which zebra?\nAnd Otto?\n"
+    flags = ("--window", 128, "--max-tokens", 1, "--recall", "10k")
+    status, out, errors = run("chat", tiny_model, *flags, input=script)
+    assert status == 0 and "Otto" not in out
+    listed = re.compile(r"\[recalled from \d\d:\d\d:\d\d\] The zebra is called Otto\.")
+    replies = errors.split("| evicted")[:-1]
+    assert [bool(listed.search(each)) for each in replies] == [False, False, True, True]
+
+
 def test_ctrl_c_stops_the_answer_and_ctrl_d_leaves(server):
     flags = ("--url", server.url, "--temperature", 100, "--seed", 1, "--max-tokens", "1m")
     with Screen() as screen:

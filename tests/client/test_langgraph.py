@@ -127,6 +127,24 @@ def test_a_new_stream_can_recall_what_it_was_not_given_to_read(tiny_server):
     assert sent < 40 and "Otto" in str(recalled)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_recalled"),
+    [({"recall": 9000}, True), ({"recall": 9000, "recall_tokens": 0}, False), ({}, False)],
+)
+def test_a_thread_recalls_its_own_evicted_turns(tiny_server, settings, is_recalled):
+    with ChatRingserve(url=tiny_server.url, window=128, max_tokens=1, **settings) as model:
+        graph = graph_of(speaking(model))
+
+        def recalled(text, name):
+            reply = graph.invoke({"messages": text}, thread(name))["messages"][-1]
+            return [each["text"] for each in reply.response_metadata["recalled"]]
+
+        for text in ("The zebra is called Otto.", "And so on. " * 40):
+            assert recalled(text, "a") == []
+        assert recalled("Which zebra?", "b") == []
+        assert ("The zebra is called Otto." in recalled("Which zebra?", "a")) == is_recalled
+
+
 def test_the_least_recently_used_thread_is_closed(model, tiny_server):
     histories = {name: [] for name in "abc"}
 
