@@ -27,6 +27,9 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 5.0,
 }
+_LATENT = _SIGMOID | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "kv_lora_rank": 32}
+_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+_YARN = {"factor": 32.0, "original_max_position_embeddings": 256, "mscale": 1.0}
 
 
 def _llama(**scaling):
@@ -146,6 +149,33 @@ CASES = {
         "num_experts": 8,
         "head_dim": 16,
         "use_qkv_bias": True,
+    },
+    "deepseek-v2": {
+        "model_type": "deepseek_v2",
+        **_LATENT,
+        "q_lora_rank": None,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 2.0,
+        "rope_scaling": _YARN | {"type": "yarn", "mscale_all_dim": 0.7},
+    },
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        **_LATENT,
+        "q_lora_rank": 48,
+        "n_routed_experts": 16,
+        "attention_bias": True,
+        "rope_interleave": False,
+    },
+    "sarvam-mla": {
+        "model_type": "sarvam_mla",
+        **_LATENT,
+        "num_experts": 8,
+        "head_dim": 40,
+        "use_qk_norm": True,
+        "rope_scaling": _YARN | {"type": "deepseek_yarn", "mscale_all_dim": 1.0},
     },
     "gpt-oss": {
         "model_type": "gpt_oss",

@@ -22,7 +22,12 @@ PUBLISHED = {
     path.parent.name: json.loads(path.read_text())
     for path in sorted(SHARED_DATA.glob("published/configs/*/config.json"))
 }
-SERVED = [name for name, c in PUBLISHED.items() if c["model_type"] in FAMILIES | TEXT_MODELS]
+SERVED = [
+    name
+    for name, config in PUBLISHED.items()
+    if {config["model_type"], config.get("text_config", {}).get("model_type")}
+    & {*FAMILIES, *TEXT_MODELS}
+]
 
 
 def unquantised(folder, config):
@@ -54,6 +59,7 @@ def assert_same_as_transformers(folder):
     assert Parameters.of(ours).total == expected
     assert ours.norm_eps == decoder.config.rms_norm_eps
 
+    renormalizes = ours.model_type != "deepseek_v2"  # where the router has no such switch
     rotary = type(decoder.rotary_emb)(decoder.config)
     for number, (layer, theirs) in enumerate(zip(ours.layers, decoder.layers, strict=True)):
         attention = layer.attention
@@ -70,7 +76,7 @@ def assert_same_as_transformers(folder):
         for module in theirs.modules():
             if hasattr(module, "top_k"):
                 assert layer.moe.top_k == module.top_k
-                assert layer.moe.renormalize == getattr(module, "norm_topk_prob", True)
+                assert layer.moe.renormalize == getattr(module, "norm_topk_prob", renormalizes)
 
 
 @pytest.mark.slow
@@ -80,7 +86,10 @@ def test_a_published_config_means_what_it_does_to_transformers(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sarvam_moe", "param2moe", "smollm3", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family",
+    ["sarvam_moe", "sarvam_mla", "deepseek_v3", "param2moe", "smollm3", "gemma4_text", "gpt_oss"],
+)
 def test_a_familys_default_shape_means_what_it_does_to_transformers(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     assert_same_as_transformers(tmp_path)
@@ -113,7 +122,9 @@ def test_the_planner_counts_active_parameters(tmp_path, capsys):
     assert 1.3 < experts["decode_ms"] / dense["decode_ms"] < 12.9 / 7.2
 
 
-@pytest.mark.parametrize("name", ["glm4-moe", "gpt-oss", "gemma4-experts", "gemma4-per-layer"])
+@pytest.mark.parametrize(
+    "name", ["glm4-moe", "deepseek-v2", "gpt-oss", "gemma4-experts", "gemma4-per-layer"]
+)
 def test_any_value_under_any_key_is_read_or_refused(tmp_path, name):
     config, refused = TINY | CASES[name], 0
     for key in [*config, *FAMILIES[config["model_type"]].defaults, "per_layer_config"]:
@@ -154,7 +165,7 @@ def test_layers_that_share_keys_stay_in_one_stage(tmp_path):
     assert "more than the 3 stages" in message
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "gemma4-per-layer", "gpt-oss"])
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek-v3", "gemma4-per-layer", "gpt-oss"])
 def test_dummy_weights(tmp_path, name):
     folder = unquantised(tmp_path, TINY | CASES[name])
     assert np.isfinite(scores(load(folder, load_format="dummy", quantization="fp8"))).all()

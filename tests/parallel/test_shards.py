@@ -18,7 +18,7 @@ from ringserve.execution.rope_table import RopeTable
 from ringserve.execution.worker import Checkpoint, Worker
 from ringserve.models.sharding import plan_shards
 from ringserve.step import Chunk, LogitsRequest, Segment, Step
-from tests.models.families import CASES
+from tests.models.families import CASES, save_tiny
 from tests.models.fp8_checkpoints import SHAPE, write_fp8_method
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import random_ids
@@ -90,11 +90,20 @@ def run(folder, size=1, depth=1, **flags):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-bias-tied", "mistral", "qwen2-sliding", "qwen3", "phi3", "gemma2", "gemma3"]
+    "name",
+    [
+        "llama-bias-tied",
+        "mistral",
+        "qwen2-sliding",
+        "qwen3",
+        "phi3",
+        "gemma2",
+        "gemma3",
+        "deepseek-v3",
+    ],
 )
 def test_each_family(tmp_path, name):
-    case = dict(CASES[name])
-    folder = tiny_checkpoint(tmp_path, case.pop("model_type"), **case)
+    case, folder = CASES[name], save_tiny(tmp_path, name)
     expected, attended = run(folder)
     layers = case.get("num_hidden_layers", 2)
     for backend in ("cpu", "torch"):

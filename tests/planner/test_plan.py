@@ -19,6 +19,8 @@ from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import Driver, running
 
 HERE = ("--memory-bandwidth", 40, "--threads", 1)
+LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 64}
+LATENT |= {"hidden_size": 256, "q_lora_rank": 128, "num_key_value_heads": 4}
 
 
 @pytest.fixture
@@ -50,6 +52,7 @@ def test_bytes_per_stream_equal_the_running_servers(plan, server):
         ("llama", {}, {"window": 100, "attention_sinks": 40, "block_size": 32, "dtype": "float16"}),
         ("llama", {"max_position_embeddings": 700}, {"kv_cache_dtype": "int8"}),
         ("gemma2", {"head_dim": 32, "sliding_window": 64}, {"window": 500, "quantization": "int8"}),
+        ("deepseek_v3", LATENT, {"window": 100, "quantization": "fp8", "kv_cache_dtype": "int8"}),
     ],
 )
 def test_as_many_streams_open_as_the_plan_says(plan, tmp_path, family, config, flags):
@@ -75,10 +78,19 @@ def test_built_in_shapes_are_the_real_ones(plan):
         ("Llama 8B", 8.03),
         ("llama-3.1-70b-instruct", 70.55),
         ("llama1b", 1.24),
+        ("Sarvam 30B", 32.15),
+        ("sarvam105b", 106.03),
     ]:
         assert plan(name, "--hardware", "h100")["weight_bytes"] / 2e9 == pytest.approx(
             billions, 5e-3
         )
+
+
+def test_sarvam_105b_in_fp8_fits_eight_gpus_with_a_cache_of_latents(plan):
+    planned = plan("sarvam-105b", "--hardware", "h100", "--quantization", "fp8", "-tp", 8)
+    assert planned["kv_bytes_per_stream"] == (4096 + 272 + 288) * 32 * (512 + 64) * 2
+    # Every rank holds the whole cache, so the pool is what one GPU has left.
+    assert 50e9 < planned["pool_bytes"] < 80e9 - planned["weight_bytes"] / 8
 
 
 def test_a_saving_names_its_length_and_a_preset_is_an_estimate(plan, capsys):

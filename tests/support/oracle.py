@@ -54,9 +54,15 @@ class _RingAttention:
             kind = self.config.layer_types[layer.layer_idx]
             frequencies = getattr(self.rotary, f"{kind}_inv_freq")
         angles, half = by[:, None] * frequencies.double(), len(frequencies)
-        low, high, rest = query.tensor_split([half, 2 * half], dim=-1)
         cos, sin = angles.cos().float(), angles.sin().float()
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+        first = getattr(layer, "qk_nope_head_dim", 0)  # latent attention turns a head's last part
+        low, high = first + torch.arange(2 * half).view(2, half)
+        if self.config.model_type == "deepseek_v2":  # it alone leaves its pairs side by side
+            low, high = first + torch.arange(2 * half).view(half, 2).T
+        turned = query.clone()
+        turned[..., low] = query[..., low] * cos - query[..., high] * sin
+        turned[..., high] = query[..., high] * cos + query[..., low] * sin
+        return turned
 
     def query_scale(self, positions):
         """Ministral 3's. The model has applied it for the token's position in the text."""

@@ -23,13 +23,13 @@ def load_attention(
     matrix, bias = loader.by_inputs(f"{prefix}.o_proj", *projections[0][1:], config.output_bias)
     return Attention(
         qkv=loader.backend.load_linear(*loader.by_outputs(projections, config.qkv_bias)),
-        layer=_attention_layer(loader, prefix, number, config),
+        layer=attention_layer(loader, prefix, number, config),
         projection=loader.backend.load_linear([matrix], bias),
         output=output,
     )
 
 
-def _attention_layer(
+def attention_layer(
     loader: ShardLoader, prefix: str, number: int, config: AttentionConfig
 ) -> AttentionLayer:
     (heads, _), groups = loader.shard.heads(config), loader.config.groups

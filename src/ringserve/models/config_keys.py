@@ -14,6 +14,7 @@ _UNSUPPORTED = {
     "rope_interleaved": False,
     "attention_chunk_size": 0,
     "shared_expert_intermediate_size": 0,
+    "moe_layer_freq": 1,
     "norm_head": False,
     "norm_softmax": False,
     "use_rmsnorm": True,
@@ -31,6 +32,8 @@ _HARMLESS = re.compile(
     | context_window_size | prefill_chunk_size | attention_sink_size | initial_context_length
     | experts_per_token | intermediate_size | vocab_size_per_layer_input
     | full_attn_mod | interpolate_factor | num_global_key_value_heads | topk_group
+    | seq_aux | ep_size | id2label | label2id | return_dict | num_beam.* | num_return_sequences
+    | temperature | top_[kp] | typical_p | (length|repetition)_penalty
     """,
     re.VERBOSE,
 )

@@ -134,6 +134,40 @@ _SARVAM_MOE = _GLM4_MOE.but(
         ".expert_bias": ".e_score_correction_bias",
     },
 )
+_DEEPSEEK_V2 = Family(
+    defaults={
+        "max_position_embeddings": 2048,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 1536,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "num_experts": 64,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 1407,
+        "topk_method": "greedy",
+        "norm_topk_prob": False,
+    },
+    routing="softmax",
+    rope_aliases={"deepseek_yarn": "yarn"},
+)
+_DEEPSEEK_V3 = _DEEPSEEK_V2.but(
+    {
+        "max_position_embeddings": 4096,
+        "rope_interleave": True,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 2048,
+        "first_k_dense_replace": 3,
+        "topk_method": "noaux_tc",
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
+    routing="sigmoid",
+)
 
 FAMILIES = {
     "llama": _LLAMA,
@@ -262,6 +296,17 @@ FAMILIES = {
             "moe_intermediate_size": 2048,
             "n_shared_experts": 2,
             "tie_word_embeddings": True,
+        }
+    ),
+    "deepseek_v2": _DEEPSEEK_V2,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "sarvam_mla": _DEEPSEEK_V3.but(
+        {
+            "q_lora_rank": None,
+            "num_experts": 128,
+            "first_k_dense_replace": 1,
+            "n_group": 1,
+            "topk_group": 1,
         }
     ),
     "gpt_oss": Family(

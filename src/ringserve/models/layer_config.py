@@ -6,14 +6,20 @@ from typing import Literal
 
 from ringserve.backends.protocol import ClampedSwiglu
 from ringserve.models.families import Family
-from ringserve.models.rope import Rope, read_rope
+from ringserve.models.rope import Rope, read_rope, yarn_score_scale
 from ringserve.models.settings import Settings
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 512  # and of a latent
+MAX_ROTATED_KEY_SIZE = 64  # beside a latent
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1024
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+# These follow from other keys there. Sarvam's `use_qk_norm` means the latent's own norm.
+_REPEATED_IN_LATENT_ATTENTION = (
+    *("head_dim", "q_head_dim", "qk_head_dim", "num_key_value_heads", "use_qk_norm"),
+    "default_theta",
+)
 _PER_LAYER_KEYS = {"head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size"}
 
 
@@ -32,6 +38,17 @@ class AttentionConfig:
     head_norms: bool
     keys_as_values: bool  # the values come from the keys' projection
     kv_source: int | None = None  # the earlier layer whose keys and values this one reads
+    latent_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig(AttentionConfig):
+    """It has one KV head, and `head_size` is only the part of a head that RoPE turns."""
+
+    content_size: int  # the rest of a query head, which meets the expanded latent
+    value_size: int  # of a head's expanded value
+    query_rank: int  # of the queries' own compression; 0 for none
+    interleaved_rope: bool  # the checkpoint pairs neighbouring dimensions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +64,7 @@ class MoeConfig:
     selection_bias: bool
     num_groups: int
     top_groups: int
+    group_experts: Literal[1, 2]
     gating: ClampedSwiglu | None  # in place of the model's activation
 
 
@@ -79,6 +97,7 @@ class LayerGroup:
     rope: Rope
     num_kv_heads: int
     head_size: int
+    latent_size: int
 
 
 def read_layers(config: Settings, family: Family) -> tuple[LayerConfig, ...]:
@@ -107,7 +126,8 @@ def group_layers(layers: tuple[LayerConfig, ...]) -> tuple[LayerGroup, ...]:
     for number, layer in enumerate(layers):
         each = layer.mixer
         if isinstance(each, AttentionConfig) and each.kv_source is None:
-            kind = LayerGroup((), each.window, each.rope, each.num_kv_heads, each.head_size)
+            shape = each.num_kv_heads, each.head_size, each.latent_size
+            kind = LayerGroup((), each.window, each.rope, *shape)
             kinds[kind].append(number)
     # A block holds all layers of the kind that caches least, and whole layers of the widest kind.
     widths = {kind: kind.num_kv_heads * kind.head_size for kind in kinds}
@@ -143,6 +163,8 @@ def _layer_settings(config: Settings, family: Family, types: list[str]) -> list[
 def _read_attention(
     config: Settings, family: Family, layer_type: str, uses_rope: bool
 ) -> AttentionConfig:
+    if "kv_lora_rank" in family.defaults:
+        return _read_latent_attention(config, family)
     num_heads = config.count("num_attention_heads")
     num_kv_heads = config.count("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
@@ -167,6 +189,36 @@ def _read_attention(
         output_bias=bool(bias) and family.output_bias,
         head_norms=_has_head_norms(config, family),
         keys_as_values=layer_type == _FULL and _is_on(config, family, "attention_k_eq_v"),
+    )
+
+
+def _read_latent_attention(config: Settings, family: Family) -> LatentAttentionConfig:
+    rotary = config.count("qk_rope_head_dim", most=MAX_ROTATED_KEY_SIZE)
+    content = config.count("qk_nope_head_dim", most=MAX_HEAD_SIZE)
+    latent_size = config.count("kv_lora_rank", most=MAX_HEAD_SIZE)
+    if latent_size % 8:
+        raise config.invalid("kv_lora_rank", "a multiple of 8")
+    config.asked.update(_REPEATED_IN_LATENT_ATTENTION)
+    bias = bool(config.get("attention_bias"))
+    return LatentAttentionConfig(
+        num_heads=config.count("num_attention_heads"),
+        num_kv_heads=1,
+        head_size=rotary,
+        window=None,
+        rope=read_rope(config, family, _FULL, rotary),
+        uses_rope=True,
+        scale=(rotary + content) ** -0.5 * yarn_score_scale(config, family, _FULL),
+        soft_cap=None,
+        qkv_bias=bias,
+        output_bias=bias,
+        head_norms=False,
+        keys_as_values=False,
+        latent_size=latent_size,
+        content_size=content,
+        value_size=config.count("v_head_dim", most=MAX_HEAD_SIZE),
+        query_rank=config.count("q_lora_rank", 0, least=0),
+        interleaved_rope="rope_interleave" not in family.defaults
+        or bool(config.get("rope_interleave")),
     )
 
 
@@ -250,6 +302,8 @@ def _read_moe(config: Settings, family: Family) -> MoeConfig:
             raise config.invalid(key, f"{family.routing} in this family")
     num_experts = config.count("num_experts", most=MAX_EXPERTS)
     num_groups = config.count("n_group", 1, least=0) or 1
+    method = _selection_method(config, family)
+    num_groups = 1 if method == "greedy" else num_groups
     top_groups = config.count("topk_group", 1, most=num_groups) if num_groups > 1 else 1
     if num_experts % num_groups or (num_groups > 1 and num_experts < 2 * num_groups):
         raise config.invalid("n_group", "a divisor of the number of experts, and at most half")
@@ -267,8 +321,19 @@ def _read_moe(config: Settings, family: Family) -> MoeConfig:
         and bool(config.get("moe_router_enable_expert_bias", True)),
         num_groups=num_groups,
         top_groups=top_groups,
+        group_experts=1 if method == "group_limited_greedy" else 2,
         gating=gating,
     )
+
+
+def _selection_method(config: Settings, family: Family) -> str:
+    """DeepSeek's name for how groups of experts are ranked: by their best one, by two, or never."""
+    if "topk_method" not in family.defaults:
+        return "noaux_tc"
+    known = ("noaux_tc",) if family.routing == "sigmoid" else ("greedy", "group_limited_greedy")
+    if (method := config.text("topk_method", known[0])) not in known:
+        raise config.invalid("topk_method", f"{' or '.join(known)} in this family")
+    return method
 
 
 def _shared_experts_size(config: Settings, family: Family, moe: MoeConfig) -> int:

@@ -11,7 +11,13 @@ from ringserve.backends.protocol import (
 from ringserve.models.attention_loader import load_attention
 from ringserve.models.config import ModelConfig
 from ringserve.models.decoder import Decoder, Layer, Peers
-from ringserve.models.layer_config import AttentionConfig, LayerConfig, MoeConfig
+from ringserve.models.latent_attention import load_latent_attention
+from ringserve.models.layer_config import (
+    AttentionConfig,
+    LatentAttentionConfig,
+    LayerConfig,
+    MoeConfig,
+)
 from ringserve.models.layers import (
     FeedForward,
     Mixer,
@@ -122,6 +128,8 @@ class _Loader(ShardLoader):
 
     def _mixer(self, number: int, output: Output) -> Mixer:
         match self.config.layers[number].mixer:
+            case LatentAttentionConfig() as latent:
+                return load_latent_attention(self, number, latent, output)
             case AttentionConfig() as attention:
                 return load_attention(self, number, attention, output)
 
@@ -191,6 +199,7 @@ class _Loader(ShardLoader):
             ),
             num_groups=moe.num_groups,
             top_groups=moe.top_groups,
+            group_experts=moe.group_experts,
         )
 
     def _experts(self, prefix: str, moe: MoeConfig) -> Weight:

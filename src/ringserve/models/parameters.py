@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringserve.config import CacheDtype, KvCacheSpec
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats
-from ringserve.models.layer_config import AttentionConfig, MixerConfig
+from ringserve.models.layer_config import AttentionConfig, LatentAttentionConfig, MixerConfig
 from ringserve.models.sharding import Shard, plan_shards
 from ringserve.models.weights import EMBEDDING, HEAD, expected_scheme
 from ringserve.step import UNBOUNDED
@@ -49,6 +49,7 @@ class Parameters:
                 (hidden * layer.moe.num_experts if layer.moe else 0, "mlp.gate"),
             ):
                 dense += round(count * size(f"{prefix}.{module}"))
+            dense += round(_head_parameters(layer.mixer, shard) * size(EMBEDDING))
             if moe := layer.moe:
                 expert = 3 * hidden * len(shard.mlp(moe.intermediate_size))
                 expert = round(expert * size(f"{prefix}.mlp.experts.0.down_proj"))
@@ -90,11 +91,13 @@ def weight_bytes(model: ModelConfig, formats: Formats, shard: Shard | None = Non
     plain = _INT8_BYTES if formats.quantization else 4 if formats.dtype == "float32" else 2
 
     def size(module: str) -> float:
+        if module.endswith(".mlp.gate"):  # a router stays in float32
+            return 4
         scheme = None if module == EMBEDDING else expected_scheme(model, formats.weights, module)
         if scheme is None:
             return plain
         if scheme.format == "fp8":
-            return 1
+            return 1 + (4 / scheme.block[1] if scheme.block else 0)  # each row keeps its scales
         return 0.5 + (_GROUP_BYTES[scheme.format] / scheme.block[1] if scheme.block else 0)
 
     return Parameters.of(model, shard, size)
@@ -102,9 +105,20 @@ def weight_bytes(model: ModelConfig, formats: Formats, shard: Shard | None = Non
 
 def _mixer_parameters(mixer: MixerConfig, hidden: int, shard: Shard) -> int:
     match mixer:
+        case LatentAttentionConfig(query_rank=rank, head_size=rotary):
+            heads = len(shard.heads(mixer)[0])
+            queries = hidden * rank + (rank or hidden) * heads * (rotary + mixer.content_size)
+            return queries + hidden * (rotary + mixer.latent_size + heads * mixer.value_size)
         case AttentionConfig():
             heads, kv_heads = map(len, shard.heads(mixer))
             return 2 * hidden * (heads + kv_heads * (mixer.kv_source is None)) * mixer.head_size
+
+
+def _head_parameters(mixer: MixerConfig, shard: Shard) -> int:
+    """Latent attention's matrices for each head. They are held in the format of the embedding."""
+    if not isinstance(mixer, LatentAttentionConfig):
+        return 0
+    return len(shard.heads(mixer)[0]) * (mixer.content_size + mixer.value_size) * mixer.latent_size
 
 
 def key_costs(
@@ -119,11 +133,16 @@ def key_costs(
         for number in shard.layers:
             layer = model.layers[number].attention
             heads, kv_heads = map(len, shard.heads(layer))
-            spec = KvCacheSpec(num_layers=1, num_kv_heads=kv_heads, head_size=layer.head_size)
+            spec = KvCacheSpec(
+                num_layers=1,
+                num_kv_heads=kv_heads,
+                head_size=layer.head_size,
+                latent_size=layer.latent_size,
+            )
             window = layer.window or UNBOUNDED
             key_bytes, operations = costs.get(window, (0, 0))
             costs[window] = (
                 key_bytes + spec.token_bytes(dtype),
-                operations + 4 * heads * layer.head_size,
+                operations + 2 * heads * (spec.query_size + spec.value_size),
             )
     return costs

@@ -42,6 +42,15 @@ def read_rope(config: Settings, family: Family, layer_type: str, head_size: int)
     return rope
 
 
+def yarn_score_scale(config: Settings, family: Family, layer_type: str) -> float:
+    """DeepSeek's YaRN multiplies whole scores by this, since RoPE turns only a part of a head."""
+    params = _parameters(config, family, layer_type)
+    weight = params.optional_number("mscale_all_dim")
+    if not weight or params.text("rope_type", params.text("type", "default")) == "default":
+        return 1.0
+    return (1 + _yarn_growth(params.number("factor")) * weight) ** 2
+
+
 def _read_frequencies(config: Settings, params: Settings, family: Family, head_size: int) -> Rope:
     kind = params.text("rope_type", params.text("type", "default"))
     share = params.number("partial_rotary_factor", 1.0)
@@ -136,7 +145,11 @@ def _yarn_kept(params: Settings, size: int, theta: float, original: int) -> _Flo
     return 1 - (np.arange(size // 2, dtype=np.float64) - first) / (last - first or 1e-3)
 
 
+def _yarn_growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1.0))
+
+
 def _yarn_amplitude(params: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1.0))
+    growth = _yarn_growth(factor)
     above, below = params.optional_number("mscale"), params.optional_number("mscale_all_dim")
     return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth

@@ -59,6 +59,7 @@ def cache_layout(model: ModelConfig, block_size: int, dtype: CacheDtype) -> Cach
             num_kv_heads=group.num_kv_heads,
             head_size=group.head_size,
             window=group.window,
+            latent_size=group.latent_size,
         )
         for group in model.groups
     )

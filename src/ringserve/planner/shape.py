@@ -16,7 +16,7 @@ BUILT_IN = {
     name.lower().replace(" ", "-"): name
     for name in (
         *("SmolLM2 135M", "SmolLM2 360M", "Llama 1B", "SmolLM2 1.7B"),
-        *("Llama 8B", "Llama 70B", "Llama 405B"),
+        *("Llama 8B", "Sarvam 30B", "Llama 70B", "Sarvam 105B", "Llama 405B"),
     )
 }
 
@@ -28,7 +28,7 @@ def find_shape(name: str, revision: str | None = None) -> ModelConfig:
         return read_model_config(path.parent)
     if "/" in name or (name and path.exists()):
         return read_model_config(resolve_model(name, revision, weights=False, progress=False))
-    key = re.sub(r"[\s_-]+|(?<=llama)(?=\d)", "-", name.strip().lower())
+    key = re.sub(r"[\s_-]+|(?:(?<=llama)|(?<=sarvam))(?=\d)", "-", name.strip().lower())
     key = re.sub(r"(?<=^llama-)3(\.\d)?-|-instruct$", "", key)
     if key not in BUILT_IN:
         raise StartupError(

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ from ringserve.backends.protocol import BackendOptions, QuantizedMatrix
 from ringserve.models.loader import load_decoder
 from ringserve.models.sharding import cache_layout, plan_shards
 
+SHAPES = files("ringserve.planner") / "shapes"
 LLAMA_70B = {
     **{"model_type": "llama", "vocab_size": 128256, "hidden_size": 8192},
     **{"intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8},
@@ -47,6 +49,7 @@ GEMMA |= {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_s
 EXPERTS = {"model_type": "glm4_moe", "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4}
 EXPERTS |= {"topk_group": 2, "moe_intermediate_size": 2048, "first_k_dense_replace": 0}
 GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "head_dim": 64, "sliding_window": 128}
+SARVAM_105B = json.loads((SHAPES / "sarvam-105b" / "config.json").read_text())
 FORMATS = {
     "bf16": {},
     "fp8": {"fp8": {"activations": "dynamic"}, "cache": "fp8"},
@@ -60,6 +63,11 @@ FORMATS = {
     "fp8-experts": {"model": EXPERTS, "fp8": {"activations": "dynamic", "group": 128}},
     "gpt-oss": {"model": GPT_OSS},
     "wide-heads": {"model": {"head_dim": 512}},
+    "sarvam-105b": {"model": SARVAM_105B, "fp8": {"activations": "dynamic"}, "cache": "fp8"},
+    "deepseek": {
+        "model": {"model_type": "deepseek_v3"},
+        "fp8": {"activations": "dynamic", "group": 128},
+    },
     "one-rank": {"ranks": 1, "fp8": {"activations": "static"}},
 }
 
@@ -205,7 +213,7 @@ def main(capability, *formats):
         compile_every_shape(device, backend)
         for key, (binary, call) in device.binaries.items():
             facts = {"format": name, "at_start": key in at_start} | describe(binary, call)
-            print(json.dumps(facts), flush=True)
+            print(json.dumps(facts | {"weight_bytes": backend.weight_bytes}), flush=True)
 
 
 if __name__ == "__main__":

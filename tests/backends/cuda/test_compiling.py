@@ -22,6 +22,7 @@ ALWAYS |= {"copy_slots", "zero_blocks"}
 FLASH = {"rotate_queries", "gather_keys", "merge_segment"}
 EXPERTS = {"select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"}
 MULTIPLYING = {"paged_attention", "probe_attention", "scaled_matmul", "grouped_matmul"}
+MULTIPLYING |= {"head_matmul"}
 NOT_DEPENDENT = FLASH | {"probe_attention", "copy_slots", "zero_blocks"}
 
 
@@ -105,6 +106,21 @@ def triton_cache(tmp_path_factory):
 )
 def test_compiling(capability, formats, triton_cache):
     check(compile_for(capability, formats, triton_cache), capability, formats)
+
+
+@pytest.mark.slow
+def test_latent_attention_compiles_and_sarvam_105b_in_fp8_fits_eight_gpus(triton_cache):
+    """Sarvam's rank is loaded whole, and DeepSeek-V3's has one layer."""
+    everything = compile_for(90, ["sarvam-105b", "deepseek"], triton_cache)
+    for name in ("sarvam-105b", "deepseek"):
+        binaries = [binary for binary in everything if binary["format"] == name]
+        kernels = {binary["kernel"] for binary in binaries}
+        assert kernels >= ALWAYS | {"head_matmul"} and not kernels & FLASH
+        for binary in binaries:
+            print(binary)  # shown if it fails
+            check_binary(binary, name, 90)
+        if name == "sarvam-105b":
+            assert kernels >= EXPERTS and 13e9 < binaries[0]["weight_bytes"] < 14.5e9
 
 
 @pytest.mark.slow

@@ -25,8 +25,9 @@ from tests.backends.cuda.tiny import LAYOUT, OPTIONS, Tiny, assert_same
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def layout(dtype, *head_sizes, block_size=16):
-    groups = tuple(replace(LAYOUT.groups[0], head_size=size) for size in head_sizes)
+def layout(dtype, *head_sizes, block_size=16, latent=0):
+    spec = replace(LAYOUT.groups[0], latent_size=latent)
+    groups = tuple(replace(spec, head_size=size) for size in head_sizes)
     return replace(LAYOUT, groups=groups, dtype=dtype, block_size=block_size)
 
 
@@ -82,13 +83,14 @@ def test_the_kernels_that_every_step_needs_pass():
             replace(OPTIONS, quantization="int8", layout=layout("int8", 32, 512), has_experts=True)
         ),
         slow(replace(OPTIONS, dtype="float32", layout=layout("float32", 256))),
+        slow(replace(BF16, layout=layout("int8", 64, latent=128))),
     ],
 )
 def test_sound_kernels_pass(options, caplog):
     backend = checked_backend(options, open_device())
     assert not caplog.records
     assert isinstance(backend, CudaBackend) and "CUDA graphs" in backend.description
-    fast = options.dtype == "bfloat16"
+    fast = options.dtype == "bfloat16" and not options.layout.groups[0].latent_size
     assert ("CUDA C++ decode" in backend.description) == fast
     assert ("Triton prefill" in backend.description) != fast
 
@@ -105,11 +107,9 @@ SEVERAL = {
 )
 def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name, kernel):
     disable(monkeypatch, kernel)
-    failure = find_failure(
-        replace(BF16, layout=layout("bfloat16", 32), has_experts=True),
-        open_device(),
-        KernelChoices(),
-    )
+    cache = layout("bfloat16", 32, latent=32 * (name == "head_matmul"))
+    options = replace(BF16, layout=cache, has_experts=True)
+    failure = find_failure(options, open_device(), KernelChoices())
     assert failure.startswith(f"{name} differs")
 
 
