@@ -207,6 +207,12 @@ void bind_executor(nb::module_& module) {
              const auto bytes = self.access()->cache().read_blocks(blocks);
              return to_bytes(bytes);
            })
+      .def("write_blocks",
+           [](Self& self, const std::vector<int64_t>& blocks, nb::handle data) {
+             Borrowed borrowed;
+             const auto bytes = borrowed.view<const std::byte>(data);
+             self.access()->cache().write_blocks(blocks, bytes);
+           })
       .def("wipe_scratch", [](Self& self) { self.access()->wipe_scratch(); })
       .def(
           "read_scratch",

@@ -100,6 +100,14 @@ std::vector<std::byte> Cache::read_blocks(std::span<const int64_t> blocks) const
   return bytes;
 }
 
+void Cache::write_blocks(std::span<const int64_t> blocks, std::span<const std::byte> bytes) {
+  require(bytes.size() == blocks.size() * views_[0].block_bytes, "the bytes must fill the blocks");
+  for_each_run(blocks, [&](std::byte* run, size_t size) {
+    std::memcpy(run, bytes.data(), size);
+    bytes = bytes.subspan(size);
+  });
+}
+
 void Cache::copy_token(const CacheView& view, HeadBlock source, int from, HeadBlock target,
                        int to) const {
   const int pack = format_.pack, element = format_.element_bytes, size = view.value_size;

@@ -73,6 +73,7 @@ class Cache {
   void zero_blocks(std::span<const int64_t> blocks);
   void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, int group);
   std::vector<std::byte> read_blocks(std::span<const int64_t> blocks) const;
+  void write_blocks(std::span<const int64_t> blocks, std::span<const std::byte> bytes);
 
  private:
   template <class Visit>

@@ -38,7 +38,7 @@ def free_port():
 
 
 @contextmanager
-def nginx(urls, pair=None):
+def nginx(urls, pair=None, round_robin=False):
     """Balance the replicas at `urls`, which need not be up yet.
 
     `pair` is a certificate's path without `.crt` or `.key`, for both hops. Without it, neither
@@ -57,6 +57,8 @@ def nginx(urls, pair=None):
             "worker_processes auto;\nworker_rlimit_nofile .*": "worker_processes 1;",
             "\nhttp {": f"\nhttp {{{temporary}",
         }
+        if round_robin:
+            changes[" +least_conn;.*\n"] = ""
         if pair is None:
             changes |= {r" ssl(?=;)| +(proxy_)?ssl_.*\n": "", "https://": "http://"}
         else:

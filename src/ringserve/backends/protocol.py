@@ -284,7 +284,10 @@ class Backend(Protocol):
         """The slots lie in blocks of this layer group."""
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
-        """The blocks' raw bytes, to check zeroing and that a reader changed nothing."""
+        """The blocks' raw bytes, block by block, each in an order that is the backend's own."""
+
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        """Fill the blocks with what `read_blocks` gave, on a backend of this kind and layout."""
 
     def wipe_scratch(self) -> None:
         """Zero the activations, logits and every other buffer that a step wrote but the cache."""

@@ -17,6 +17,7 @@ from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.logs import configure_logging
 from ringserve.privacy.promises import WARNING, broken_promises
 from ringserve.request import sampling_overrides
+from ringserve.server.fleet.credentials import Credentials
 from ringserve.server.http.access import Access
 from ringserve.server.http.listener import Listener, tls_context
 from ringserve.server.http.reloading import Reloader, Source
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         allowed_hosts=joined(args.allowed_hosts),
         loopback=listener.loopback,
     )
+    peers = _peers(args, listener, access)
     _protect(config, settings, strict=bool(args.strict_privacy))
     for notice in notices(args):
         _say(f"Note: {notice}")
@@ -78,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
             process.settle()
             _say(f"Serving {settings.model_names[0]} at {listener.url}")
 
-        serve(Service(engine, settings, metrics, audit_log), access, listener, reloader, on_ready)
+        service = Service(engine, settings, metrics, audit_log)
+        serve(service, access, listener, reloader, on_ready, peers)
         return 0 if engine.healthy else 1
 
 
@@ -87,6 +90,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         model_names=tuple(args.served_model_name or [args.model]),
         root_path=f"/{args.root_path.strip('/')}".rstrip("/"),
         shutdown_timeout=args.shutdown_timeout,
+        shutdown_delay=args.shutdown_delay,
         log_level=args.uvicorn_log_level,
         openapi=not args.disable_fastapi_docs,
         allow_credentials=bool(args.allow_credentials),
@@ -117,6 +121,14 @@ def _tls(args: argparse.Namespace) -> ssl.SSLContext | None:
         cert_reqs=args.ssl_cert_reqs,
         ciphers=args.ssl_ciphers,
     )
+
+
+def _peers(args: argparse.Namespace, listener: Listener, access: Access) -> Credentials | None:
+    if not args.peers:
+        return None
+    files = {"certfile": args.ssl_certfile, "keyfile": args.ssl_keyfile}
+    urls, key_file = joined(args.peers), args.peer_key_file
+    return Credentials(urls, key_file, listener, access, **files, ca_certs=args.ssl_ca_certs)
 
 
 def _say(line: str) -> None:

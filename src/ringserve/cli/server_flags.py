@@ -48,6 +48,13 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help="how long work may go on after SIGTERM (default: 25)",
     )
     add(
+        "--shutdown-delay",
+        type=number(0, 86_400),
+        default=0.0,
+        metavar="SECONDS",
+        help="of normal service after SIGTERM, with /ready failing (default: 0)",
+    )
+    add(
         "--uvicorn-log-level",
         type=one_of("critical", "error", "warning", "info", "debug", "trace"),
         default="warning",
@@ -83,7 +90,9 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--allowed-hosts", nargs="+", type=words, metavar="NAME", help="this server's own names")
     add("--ssl-certfile", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--ssl-keyfile", metavar="FILE", help="its private key, unless it is in the same file")
-    add("--ssl-ca-certs", metavar="FILE", help="the authorities that sign clients' certificates")
+    add(
+        "--ssl-ca-certs", metavar="FILE", help="the authorities of clients' and peers' certificates"
+    )
     add(
         "--ssl-cert-reqs",
         type=int,
@@ -92,6 +101,10 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help="clients' certificates are 0 not asked for, 1 optional, 2 required",
     )
     add("--ssl-ciphers", metavar="LIST", help="OpenSSL's cipher list for TLS 1.2")
+
+    add = parser.add_argument_group("fleet").add_argument
+    add("--peers", nargs="+", type=words, metavar="URL", help="replicas that streams may move to")
+    add("--peer-key-file", type=Path, metavar="FILE", help="the secret that the replicas share")
 
     add = parser.add_argument_group("privacy").add_argument
     add("--audit-log", type=Path, metavar="FILE", help="record who asked when, without content")
@@ -128,7 +141,9 @@ def notices(args: argparse.Namespace) -> list[str]:
         lines.append("--uvicorn-log-level acts as info: lower levels would log what users send.")
     if args.allow_credentials and not args.allowed_origins:
         lines.append("--allow-credentials has no effect without --allowed-origins.")
-    if args.ssl_ca_certs and not args.ssl_cert_reqs:
+    if args.peer_key_file and not args.peers:
+        lines.append("--peer-key-file has no effect without --peers.")
+    if args.ssl_ca_certs and not (args.ssl_cert_reqs or args.peers):
         lines.append("--ssl-ca-certs has no effect without --ssl-cert-reqs 1 or 2.")
     if not (args.api_key or args.api_key_file) and os.environ.get("VLLM_API_KEY") == "":
         lines.append("VLLM_API_KEY is empty, so no key is asked for.")

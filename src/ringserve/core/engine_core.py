@@ -15,6 +15,7 @@ from ringserve.core.batch import InFlightBatch, Outbox
 from ringserve.core.draft_model.loading import find_draft_model
 from ringserve.core.draft_model.proposer import DraftModelProposer
 from ringserve.core.messages import Command, Done, Failed, Ready, StepOutputs, Stopped
+from ringserve.core.moves import run_move_command
 from ringserve.core.requests import RequestState
 from ringserve.core.sampling import SamplerFactory
 from ringserve.core.startup import check_config, load_text, make_scheduler, plan_memory
@@ -132,6 +133,11 @@ class EngineCore:
                 return True
         if not batches:
             return False
+        self._finish_step()
+        return True
+
+    def _finish_step(self) -> None:
+        batches, runner, proposer = self._in_flight, self.runner, self.proposer
         batch, result = batches.popleft(), runner.collect()
         now = time.monotonic()
         if self._pacer is not None:
@@ -145,7 +151,6 @@ class EngineCore:
         if now > self._wiped_at + WIPE_INTERVAL and self._scratch_is_stale:
             self._zero()
         self._flush(idle=False, always=True)
-        return True
 
     def _flush(self, idle: bool, always: bool = False) -> None:
         outbox = self._outbox
@@ -176,6 +181,8 @@ class EngineCore:
                     command, self._samplers, layout, scheduler, outbox, self._streams.pop
                 )
                 stream.open(command.id)
+            case messages.MoveCommand():
+                self._move(command)
             case messages.Abort():
                 for each in command.ids:
                     self._samplers.grammars.pop(each, None)
@@ -217,10 +224,21 @@ class EngineCore:
                 sequence.scored_from = UNBOUNDED if params.prompt_logprobs is None else 0
             state.start()
 
+    def _move(self, command: messages.MoveCommand) -> None:
+        if isinstance(command, messages.SaveStream) and command.stream in self._streams:
+            self._streams[command.stream].pause(True)
+            while self._in_flight:
+                self._finish_step()
+        self._zero()
+        self._outbox.outputs += run_move_command(command, self._streams, self.runner)
+        self._flush(idle=False)  # part by part, so that the front end passes each on meanwhile
+
     def _compile(self, command: messages.CompileGrammar) -> None:
         """Runs off the loop, since a large grammar can take seconds."""
         try:
             grammar = self._compiler.compile_source(command.source)
+            for token_id in array("i", command.accepted):
+                grammar.accept(token_id)
         except Exception as error:
             self.call_soon(partial(self._outbox.add, Failed.of(command.id, safe_error(error))))
         else:

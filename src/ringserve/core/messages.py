@@ -16,6 +16,8 @@ from ringserve.scheduling.prefixes import Scope
 from ringserve.scheduling.ring import RingShape
 from ringserve.step import ScoredToken
 
+PART_BYTES = 1 << 20  # of a stream's blocks that move at a time, unless one block is larger
+
 
 class CoreMessage(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
@@ -26,6 +28,7 @@ class CompileGrammar(CoreMessage):
 
     id: int
     source: str
+    accepted: bytes = b""  # the tokens so far, of a reply that has moved here
 
 
 class AddRequest(CoreMessage):
@@ -93,6 +96,34 @@ class CloseStream(StreamCommand):
     at_once: bool  # ahead of the stream's queue
 
 
+class MoveCommand(CoreMessage):
+    """These run at once, whatever the stream has queued, and leave it paused."""
+
+    id: int
+    stream: int
+
+
+class SaveStream(MoveCommand):
+    """Its `Done` has an encoded SavedStreamState, and follows the stream's last other output."""
+
+
+class RestoreStream(MoveCommand):
+    """Into an empty stream of the same shape."""
+
+    state: bytes
+    unanswered: list[int]  # each of these gets a final output from now on, even if this fails
+
+
+class ReadPart(MoveCommand):
+    index: int
+
+
+class WritePart(MoveCommand):
+    index: int
+    is_last: bool
+    data: bytes
+
+
 class ErasePrefixes(CoreMessage):
     id: int
     owner: str
@@ -106,8 +137,9 @@ class Wipe(CoreMessage):
     id: int
 
 
+QueuedCommand = StreamCommand | Append | Generate | Rewind | Unpin | CloseStream
 Command = (CompileGrammar | AddRequest | Abort | Pause | ErasePrefixes | Wipe) | (
-    OpenStream | StreamCommand | Append | Generate | Rewind | Unpin | CloseStream
+    OpenStream | QueuedCommand | SaveStream | RestoreStream | ReadPart | WritePart
 )
 
 
@@ -138,6 +170,7 @@ class Done(CoreMessage):
     position: int = 0
     evicted_tokens: int = 0
     logprobs: list[float | None] | None = None  # of an Append that asked for them
+    data: bytes | None = None  # of a SaveStream or a ReadPart
 
 
 class Failed(CoreMessage):
@@ -204,6 +237,8 @@ class Ready(CoreMessage):
     vocab_size: int
     sampling_defaults: dict[str, Any]
     capacity: Capacity
+    weight_format: str
+    backend: str
 
 
 class Stopped(CoreMessage):

@@ -19,6 +19,17 @@ class SeenTokens:
         for token_id in prompt:
             self.add(token_id, is_output=False)
 
+    def latest(self) -> "array[int]":
+        """The tokens within the horizon, oldest first."""
+        return array("i", (token_id for token_id, _ in self._recent))
+
+    def replace(self, token_ids: "array[int]", num_outputs: int) -> None:
+        """Count these instead, of which the last `num_outputs` are output."""
+        while self._recent:
+            self._remove(*self._recent.popleft())
+        for index, token_id in enumerate(token_ids):
+            self.add(token_id, index >= len(token_ids) - num_outputs)
+
     def copy(self) -> "SeenTokens":
         twin = copy.copy(self)
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from ringserve.config import EngineConfig
 from ringserve.core.messages import Sampled
 from ringserve.core.penalties import SeenTokens
+from ringserve.core.saved import SavedSampler
 from ringserve.core.speculation import HISTORY, Drafter, Speculation, parse_speculation
 from ringserve.request import FinishReason, SamplingParams
+from ringserve.saved import restore_fields, save_fields
 from ringserve.scheduling.ring import RingShape
 from ringserve.step import UNBOUNDED, LogitsRequest, SamplingMetadata, ScoredToken
 from ringserve.text.grammar import Grammar
@@ -73,6 +75,7 @@ class Sampler:
         self._seed = params.seed + choice
         self._top_k = max(0, min(params.top_k, 1 << 30))
         self._grammar = grammar
+        self._grammar_tokens = array("i")
         self._stop_token_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos or grammar is not None:
             self._stop_token_ids |= shared.stop_token_ids
@@ -161,6 +164,7 @@ class Sampler:
                 self.finish_reason = "stop"
         if self._grammar is not None:
             self._grammar.accept(token_id)
+            self._grammar_tokens.append(token_id)
             if self._grammar.finished:
                 self.finish_reason = "stop"
         return output
@@ -168,6 +172,16 @@ class Sampler:
     def finish(self, output: Sampled) -> None:
         """Mark `output` as the reply's last."""
         output.finish_reason, output.scheduled_at = self.finish_reason, self.scheduled_at
+
+    def save(self) -> SavedSampler:
+        penalized = self._seen.latest().tobytes() if self._seen else b""
+        return save_fields(SavedSampler, self, penalized=penalized)
+
+    def restore(self, saved: SavedSampler) -> None:
+        """Its grammar has followed the saved tokens already."""
+        restore_fields(self, saved, "penalized")
+        if self._seen is not None:
+            self._seen.replace(array("i", saved.penalized), saved.num_sampled)
 
     def _metadata(
         self, index: int, allowed: "array[int] | None", seen: SeenTokens | None

@@ -72,7 +72,8 @@ def plan_memory(config: EngineConfig, runner: Runner, proposer: DraftModelPropos
             raise StartupError(f"{flag} cannot be served. {error}") from None
     runner.allocate(capacity.num_blocks)
     folders = str(runner.folder), str(folder)
-    return Ready(*folders, description, model.vocab_size, runner.sampling_defaults, capacity)
+    formats, defaults = (runner.weight_format, runner.backend), runner.sampling_defaults
+    return Ready(*folders, description, model.vocab_size, defaults, capacity, *formats)
 
 
 def load_text(

@@ -15,7 +15,9 @@ from ringserve.core.batch import Outbox
 from ringserve.core.messages import Append, Done, Failed, Generate, Sampled, StreamCommand
 from ringserve.core.requests import RequestState
 from ringserve.core.sampling import Sampler, SamplerFactory
+from ringserve.core.saved import SavedAsk, SavedReply, SavedStreamState
 from ringserve.errors import OverloadedError, RequestError, RingserveError, safe_error
+from ringserve.saved import require, restore_fields, save_fields
 from ringserve.scheduling.fork import Fork
 from ringserve.scheduling.ring import Ring
 from ringserve.scheduling.scheduler import Scheduler
@@ -118,6 +120,43 @@ class StreamState:
             self._ask.release()
         self._scheduler.remove(self._sequence)
 
+    def written_blocks(self) -> list[int]:
+        return self._ring.written_blocks(self._sequence.num_computed)
+
+    def save(self, num_parts: int) -> SavedStreamState:
+        """All but the blocks' bytes. The stream is paused, with no step in flight."""
+        reply = None
+        if self._ask is not None:
+            own, fork = self._ask.sequence, self._ask.sequence.memory
+            assert isinstance(fork, Fork)
+            tokens = own.tokens(fork.origin, own.num_tokens).tobytes()
+            ask = SavedAsk(fork.origin, fork.spans, tokens)
+            reply = SavedReply(self._ask.id, self._ask.sampler.save(), ask)
+        elif self.sampler is not None:
+            reply = SavedReply(self._generate_id, self.sampler.save(), None)
+        return save_fields(SavedStreamState, self, reply=reply, num_parts=num_parts)
+
+    def restore(self, saved: SavedStreamState) -> None:
+        """Become the saved stream, paused. If this raises, it has taken none of the commands."""
+        sequence, shape, reply = self._sequence, self._ring.shape, saved.reply
+        sequence.paused = True
+        restore_fields(sequence, saved.sequence)
+        self._ring.list_spans()
+        require(saved.num_parts or not sequence.num_computed, "blocks")
+        if reply is not None:
+            context = sequence.tokens(sequence.num_tokens - shape.window, sequence.num_tokens)
+            own = array("i", reply.ask.tokens if reply.ask else b"")
+            (sampler,) = self._samplers.make(reply.id, reply.sampler.params, context + own, shape)
+            sampler.restore(reply.sampler)
+            require(sampler.finish_reason is None, "reply")
+            if reply.ask is None:
+                self.sampler, self._generate_id, sequence.samples = sampler, reply.id, True
+            else:
+                fork = Fork(self._ring, reply.ask.origin)
+                fork.spans = reply.ask.spans
+                self._start_ask(reply.id, Sequence(fork, own), sampler)
+        restore_fields(self, saved, "sequence", "reply", "num_parts")
+
     def _advance(self) -> None:
         """Report the appends that are computed, and start the commands that may start."""
         sequence = self._sequence
@@ -161,6 +200,8 @@ class StreamState:
             case Generate():
                 return self._start_generate(command)
             case messages.Rewind():
+                first = self._sequence.first_held  # it stays, unless it is the stream's very first
+                assert self._sequence.num_tokens - command.num_tokens >= first + (first > 0)
                 self._rest(command.num_tokens)
             case messages.Unpin():
                 self._ring.unpin(self._pins.pop(command.pin))
@@ -196,18 +237,20 @@ class StreamState:
         if command.is_ask:
             own = stream.tokens(stream.num_computed, position) + prompt
             fork = Sequence(Fork(self._ring, stream.num_computed), own)
-            fork.samples, fork.in_stream = sampler.finish_reason is None, True
-            fork.owner, fork.parent = stream.owner, stream
-            self._ring.held_from = stream.num_computed
-            self._ask = RequestState(
-                command.id, fork, sampler, self._scheduler, outbox, self._ask_ended
-            )
-            self._ask.start()
+            self._start_ask(command.id, fork, sampler)
             return
         self.sampler, self._generate_id, stream.samples = sampler, command.id, True
         stream.extend(prompt)
         if sampler.finish_reason is not None:
             self._send(Sampled(command.id))
+
+    def _start_ask(self, id: int, fork: Sequence, sampler: Sampler) -> None:
+        fork.samples, fork.in_stream = sampler.finish_reason is None, True
+        fork.parent = stream = self._sequence
+        fork.owner, fork.paused = stream.owner, stream.paused
+        self._ring.held_from = fork.memory.origin
+        self._ask = RequestState(id, fork, sampler, self._scheduler, self._outbox, self._ask_ended)
+        self._ask.start()
 
     def _ask_ended(self, _id: int) -> None:
         self._ask = self._ring.held_from = None

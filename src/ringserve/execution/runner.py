@@ -49,8 +49,9 @@ class Runner:
             if len(shards) > 1 or config.distributed_executor_backend in ("mp", "ray")
             else Worker(config, checkpoint, shards[0])
         )
-        # The most that one rank holds of a block.
+        # The most that one rank holds of a block, and what all hold together.
         self.rank_block_bytes = max(each.layout(model, self.layout).block_bytes for each in shards)
+        self.block_bytes = sum(each.layout(model, self.layout).block_bytes for each in shards)
         self.max_logits_requests = workers.max_logits_requests
         self.depth = workers.depth  # pipeline stages, each of which may have a step in flight
         self.overlaps = workers.overlaps  # async scheduling: one more, with placeholder tokens
@@ -60,6 +61,7 @@ class Runner:
         self.weight_bytes = workers.weight_bytes
         self.formats = checkpoint.formats
         self.weight_format = checkpoint.formats.weights
+        self.backend = workers.description.split()[0]
         self.description = (
             f"{self.weight_format} weights and {self.layout.dtype} cache on {workers.description}"
         )
@@ -86,6 +88,10 @@ class Runner:
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         """Each rank's bytes of the blocks, one rank after another."""
         return self._workers.read_blocks(blocks)
+
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        """The reverse of `read_blocks`."""
+        self._workers.write_blocks(blocks, data)
 
     def wipe_scratch(self) -> None:
         self._workers.wipe_scratch()

@@ -149,6 +149,9 @@ class Worker:
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._backend.read_blocks(blocks)
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        self._backend.write_blocks(blocks, data)
+
     def wipe_scratch(self) -> None:
         self._backend.wipe_scratch()
 

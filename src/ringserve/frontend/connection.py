@@ -1,9 +1,11 @@
 """Sends commands to the core, and routes each output to whoever waits for its id."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from ringserve.core import messages
 from ringserve.core.client import CoreProcess, CoreThread
@@ -23,7 +25,8 @@ class CoreConnection:
         self._core = core
         self._lock = threading.Lock()
         self._handlers: dict[int, tuple[Handler, int | None]] = {}
-        self._next_id = 0
+        # A stream that moves keeps its ids, so those of two engines must not meet.
+        self._next_id = (1 << 60) + secrets.randbits(60)
         self._num_sent = 0
         self.ready = core.start(self._receive)
 
@@ -31,6 +34,9 @@ class CoreConnection:
         with self._lock:
             self._next_id += count
             return range(self._next_id - count, self._next_id)
+
+    def awaits(self, id: int) -> bool:
+        return id in self._handlers
 
     def send(self, command: Command, handlers: dict[int, Handler] | None = None) -> None:
         stream = getattr(command, "stream", None)
@@ -44,16 +50,16 @@ class CoreConnection:
         for id, handler in (handlers or {}).items():
             handler(Failed(id, self.failure), 0)
 
-    def call(self, command: Command, handlers: dict[int, Handler] | None = None) -> "Future[None]":
-        """The future ends with the command's own final output."""
-        future: Future[None] = Future()
+    def call(self, command: Command, handlers: dict[int, Handler] | None = None) -> "Future[Any]":
+        """The future ends with the command's own final output, and has its `data`."""
+        future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # whoever waits cannot take the command back
 
         def answer(output: Output, _now: float) -> None:
             if isinstance(output, Failed):
                 future.set_exception(output.error())
             else:
-                future.set_result(None)
+                future.set_result(getattr(output, "data", None))
 
         self.send(command, {command.id: answer} | (handlers or {}))  # type: ignore[union-attr]
         return future

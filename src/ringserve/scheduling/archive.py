@@ -21,7 +21,7 @@ def archive_slots(tokens: int, slack: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class _State:
+class ArchiveState:
     computed: int
     scores: dict[int, float]  # by a unit's first position
     spans: tuple[Span, ...]
@@ -33,7 +33,7 @@ class Archive:
         self._capacity = tokens // UNIT
         self._window = window
         slots = range(first_slot, first_slot + archive_slots(tokens, slack), UNIT)
-        self._history = deque([_State(0, {}, (), tuple(slots))], maxlen=slack // UNIT + 3)
+        self._history = deque([ArchiveState(0, {}, (), tuple(slots))], maxlen=slack // UNIT + 3)
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -72,11 +72,11 @@ class Archive:
             if len(spans) < self._capacity:
                 entrant = Span(best, best + UNIT, free_slots.pop(0))
                 spans.append(entrant)
-        self._history.append(_State(computed, scores, tuple(spans), tuple(free_slots)))
+        self._history.append(ArchiveState(computed, scores, tuple(spans), tuple(free_slots)))
         return entrant
 
     def _score(
-        self, state: _State, computed: int, segments: list[Segment], mass: Sequence[float]
+        self, state: ArchiveState, computed: int, segments: list[Segment], mass: Sequence[float]
     ) -> dict[int, float]:
         """Each unit's moving average of attention, over about half a window.
 

@@ -16,7 +16,7 @@ class Fork(BlockTable):
         super().__init__(ring.pool, ring.layout, origin)
         self.fixed_context = ring.fixed_context
         self._ring = ring
-        self._spans = tuple(ring.spans)
+        self.spans = tuple(ring.spans)
 
     def peak(self, end: int, step_tokens: int) -> int:
         return blocks_for(end - self.origin, self.layout.block_size) * len(self.groups)
@@ -27,7 +27,7 @@ class Fork(BlockTable):
     def chunks(self, token_ids: "array[int]", start: int) -> list[Chunk]:
         ring, chunks = self._ring, []
         end = start + len(token_ids)
-        for first, last, evicts in runs(self._spans, ring.shape.window, ring.origin, start, end):
+        for first, last, evicts in runs(self.spans, ring.shape.window, ring.origin, start, end):
             segments = [
                 self._segments(group, own, first, last, evicts)
                 for group, own in zip(ring.groups, self.groups, strict=True)
@@ -39,7 +39,7 @@ class Fork(BlockTable):
         self, group: RingGroup, own: "array[int]", start: int, end: int, evicts: bool
     ) -> list[Segment]:
         fork, segments = self.origin, []
-        for part in self._ring.segments(group, self._spans, start, end, evicts):
+        for part in self._ring.segments(group, self.spans, start, end, evicts):
             if part.start < fork:
                 segments.append(replace(part, end=min(part.end, fork)))
             if part.end > fork:

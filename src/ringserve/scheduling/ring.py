@@ -91,7 +91,7 @@ class Ring:
         if shape.archive:
             first_slot = shape.sinks + shape.pin_budget
             self._archive = Archive(shape.archive, shape.window, shape.slack, first_slot)
-        self._list_spans()
+        self.list_spans()
 
     def reserve(self) -> None:
         allocate = self.pool.allocate
@@ -104,6 +104,11 @@ class Ring:
         for group in self.groups:
             self.pool.release(group.ring + group.kept)
         self.groups = []
+
+    def written_blocks(self, computed: int) -> list[int]:
+        """All blocks but those that a young ring has yet to reach, in an order that is fixed."""
+        reached = blocks_for(computed, self.layout.block_size)
+        return [block for group in self.groups for block in group.ring[:reached] + group.kept]
 
     def earliest_resume(self, length: int) -> int:
         """The shortest prefix whose whole window is still here, after `length` were written."""
@@ -194,7 +199,7 @@ class Ring:
                 unit = self._archive.observe(end, chunk.segments[0], next(attention), pinned)
                 if unit is not None:
                     self._store(unit, unit.start, unit.end)
-                    self._list_spans()
+                    self.list_spans()
 
     def note_length(self, length: int) -> None:
         """Call before a rewind. The floor follows from lengths alone, so never from timing."""
@@ -203,7 +208,7 @@ class Ring:
     def rewind(self, computed: int) -> None:
         if self._archive is not None:
             self._archive.rewind(computed)
-            self._list_spans()
+            self.list_spans()
 
     def must_compact(self, tokens: int) -> bool:
         """Whether a pin of this size would move the others, which an ask may be reading."""
@@ -218,12 +223,12 @@ class Ring:
         self._pins_made += 1
         self._pins[self._pins_made] = Span(start, end, self._next_slot)
         self._next_slot += end - start
-        self._list_spans()
+        self.list_spans()
         return self._pins_made
 
     def unpin(self, handle: int) -> None:
         del self._pins[handle]
-        self._list_spans()
+        self.list_spans()
 
     def _compact(self) -> None:
         assert self.held_from is None
@@ -260,6 +265,6 @@ class Ring:
         indices = range(first, first + count)
         return [blocks[i // size % len(blocks)] * size + i % size for i in indices]
 
-    def _list_spans(self) -> None:
+    def list_spans(self) -> None:
         spans = [self._sinks, *self._pins.values(), *(self._archive.spans if self._archive else ())]
         self.spans = sorted((span for span in spans if len(span)), key=lambda span: span.start)

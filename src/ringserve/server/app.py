@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from ringserve import __version__
 from ringserve.frontend.sessions.registry import Sessions
 from ringserve.server.console.routes import console_routes
+from ringserve.server.fleet.replica import Replica
 from ringserve.server.http.access import Access
 from ringserve.server.http.audit import Audited
 from ringserve.server.http.errors import add_error_handlers
@@ -19,7 +20,9 @@ from ringserve.server.service import Service
 from ringserve.server.streams.routes import stream_routes
 
 
-def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
+def create_app(
+    service: Service, sessions: Sessions, access: Access, replica: Replica | None = None
+) -> FastAPI:
     settings = service.settings
     app: FastAPI = DocumentedApp(
         title="ringserve",
@@ -55,7 +58,9 @@ def create_app(service: Service, sessions: Sessions, access: Access) -> FastAPI:
     app.include_router(model_routes(service))
     app.include_router(response_routes(service, access))
     app.include_router(status_routes(service))
-    app.include_router(stream_routes(sessions, access, service.wiper))
+    app.include_router(stream_routes(sessions, access, service.wiper, replica))
+    if replica is not None:
+        app.include_router(replica.routes())
     app.include_router(console_routes(service, access))
     app.include_router(missing_routes())
     return app

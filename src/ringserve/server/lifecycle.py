@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import resource
 import signal
 import socket
@@ -16,6 +17,8 @@ from ringserve.frontend.sessions.registry import Sessions
 from ringserve.privacy.residue import WipingExecutor
 from ringserve.protocol.limits import MAX_FRAME_BYTES
 from ringserve.server.app import create_app
+from ringserve.server.fleet.credentials import Credentials
+from ringserve.server.fleet.replica import Replica
 from ringserve.server.http.access import Access
 from ringserve.server.http.connections import (
     SHARED,
@@ -51,13 +54,15 @@ def serve(
     listener: Listener,
     reloader: Reloader,
     on_ready: Callable[[], None],
+    peers: Credentials | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. A second signal ends the wait for work under way."""
     _raise_file_limit()
     logging.getLogger("asyncio").addFilter(lambda record: record.msg not in _CLIENT_LEFT)
     sessions = Sessions(service.engine, ServerHooks(service, access))
+    replica = Replica(service, sessions, access, peers) if peers else None
     config = uvicorn.Config(
-        create_app(service, sessions, access),
+        create_app(service, sessions, access, replica),
         # uvloop, httptools and compression each keep what users sent in buffers of their own.
         loop="asyncio",
         http=LimitedHttp,
@@ -78,7 +83,7 @@ def serve(
     )
     config.load()
     config.ssl = listener.tls
-    _Server(config, service, sessions, reloader, on_ready).run([listener.listen()])
+    _Server(config, service, sessions, replica, reloader, on_ready).run([listener.listen()])
 
 
 class _Server(uvicorn.Server):
@@ -87,15 +92,18 @@ class _Server(uvicorn.Server):
         config: uvicorn.Config,
         service: Service,
         sessions: Sessions,
+        replica: Replica | None,
         reloader: Reloader,
         on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
         self._service = service
         self._sessions = sessions
+        self._replica = replica
         self._reloader = reloader
         self._on_ready = on_ready
         self._hurry = False
+        self._drain_at = math.inf
         self._revocations: set[asyncio.Task[list[str]]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -108,23 +116,33 @@ class _Server(uvicorn.Server):
         leave_full_collections_to_the_wiper()
         await super().startup(sockets)
         self._on_ready()
+        if self._replica is not None:
+            self._replica.announce()
 
     async def on_tick(self, counter: int) -> bool:
         self._service.engine.expire_caches()
         if self._reloader.poll():
             self._reload()
+        if time.monotonic() >= self._drain_at:
+            self.should_exit = self._service.draining = True
         return await super().on_tick(counter) or self._service.engine.failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's handler raises the signal again at the end, before the engine could be closed.
-        if not self.should_exit:
-            signal.alarm(min(int(self._service.settings.shutdown_timeout), 1 << 30) + _EXIT_SECONDS)
-        self._hurry = self.should_exit
-        self.should_exit = self._service.draining = True
+        service, delay = self._service, self._service.settings.shutdown_delay
+        self._hurry, service.leaving = service.leaving, True
+        if not self._hurry:
+            self._drain_at = time.monotonic() + delay
+            signal.alarm(
+                int(min(delay + service.settings.shutdown_timeout, 1 << 30)) + _EXIT_SECONDS
+            )
+        if self._hurry or not delay:
+            self.should_exit = service.draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The port stays open meanwhile, for /ready to fail on and for streams to resume on.
         service, engine = self._service, self._service.engine
+        service.leaving = True
         if engine.failure is None:
             await self._drain()
         if (failure := engine.failure) is not None:
@@ -142,6 +160,8 @@ class _Server(uvicorn.Server):
         await ending
 
     async def _end_work(self, sockets: list[socket.socket] | None) -> None:
+        if self._replica is not None:
+            await self._replica.close()
         await self._sessions.close()
         await super().shutdown(sockets)
         await self._service.wiper.wipe()  # the audit log's last records wait for it
@@ -152,12 +172,19 @@ class _Server(uvicorn.Server):
         seconds = service.settings.shutdown_timeout
         logger.warning("Shutting down within %g s. Signal again to stop at once.", seconds)
         deadline = time.monotonic() + seconds
-        self._sessions.drain(seconds)
+        if self._replica is None:
+            self._sessions.drain(seconds)
+        else:
+            self._replica.hand_over(deadline)
         await asyncio.sleep(_POLL_SECONDS)  # for that news to reach the streams' clients
-        while (service.requests or self._sessions.attached) and time.monotonic() < deadline:
+        while self._has_work() and time.monotonic() < deadline:
             if self._hurry or service.engine.failure is not None:
                 break
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _has_work(self) -> bool:
+        is_handing_over = self._replica is not None and self._replica.is_handing_over
+        return bool(self._service.requests or self._sessions.attached or is_handing_over)
 
     def _reload(self) -> None:
         removed = self._reloader.reload()

@@ -67,6 +67,8 @@ class Metrics(Observer):
         self._refused = self.counters("ringserve:refused", summary, "reason", _REFUSALS)
         summary, reasons = "Choices, generates and asks that ended.", _FINISH_LABELS.values()
         self._finished = self.counters("vllm:request_success", summary, "finished_reason", reasons)
+        name, summary = "ringserve:streams_moved", "Streams that came from a peer or went to one."
+        self.streams_moved = self.counters(name, summary, "direction", ("in", "out"))
 
     def counters(
         self, name: str, summary: str, label: str, values: Iterable[str]

@@ -33,6 +33,7 @@ class Service:
         self.metrics = metrics
         self.audit_log = audit_log
         self.wiper = Wiper(engine)
+        self.leaving = False  # /ready fails, and peers move no streams here
         self.draining = False  # no new work is taken
         self.stopping = asyncio.Event()  # work under way is given up
         self.requests = 0  # under way

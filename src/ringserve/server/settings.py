@@ -9,6 +9,7 @@ class ServerSettings:
     model_names: tuple[str, ...]
     root_path: str
     shutdown_timeout: float
+    shutdown_delay: float
     log_level: str
     openapi: bool
     allow_credentials: bool

@@ -41,7 +41,8 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         self._default = Template(sources["default"])
         self._for_tools = Template(sources["tool_use"]) if "tool_use" in sources else self._default
-        self.traits = TemplateTraits(self._default.source + self._for_tools.source, self._try)
+        self.source = self._default.source + self._for_tools.source
+        self.traits = TemplateTraits(self.source, self._try)
 
     def encode(
         self,

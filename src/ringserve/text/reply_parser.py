@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from ringserve.errors import OverloadedError
 from ringserve.text.call_reader import CallReader
-from ringserve.text.cursor import Cursor, Cut, Mismatch, Reading
+from ringserve.text.cursor import MAX_HELD, Cursor, Cut, Mismatch, Reading
 from ringserve.text.events import CallArguments, CallStart, Content, Event, Reasoning, ToolCall
 from ringserve.text.formats import CallFormat, ReasoningFormat, pieces
 from ringserve.text.json_schema import Schema
+from ringserve.text.saved import SavedParser
 
 MAX_PADDING = 8  # whitespace characters before a tag that count as part of it
 _REREAD = 64  # a longer mismatch is not searched again for a call, which bounds the work
@@ -37,6 +39,8 @@ class ReplyParser:
         self._cursor = Cursor()
         self._scanner = _Scanner(self._cursor, syntax)
         self._reading = self._scanner.read()
+        self._at_rest = self._scanner.state()  # when it last held no text
+        self._since_rest: list[str] = []
 
     @property
     def open_block(self) -> ReasoningFormat | None:
@@ -46,6 +50,10 @@ class ReplyParser:
     def push(self, text: str) -> list[Event]:
         self._cursor.feed(text)
         next(self._reading, None)
+        if self._scanner.is_between_steps:
+            self._at_rest, self._since_rest = self._scanner.state(), []
+        elif len(self._since_rest) < MAX_HELD:
+            self._since_rest.append(text)
         events, self._scanner.events = self._scanner.events, []
         return _joined(events)
 
@@ -54,6 +62,18 @@ class ReplyParser:
         self._cursor.ended, self._cursor.cut = True, cut
         return self.push("")
 
+    def save(self) -> SavedParser:
+        if len(self._since_rest) == MAX_HELD:
+            raise OverloadedError("The reply is inside markup that is too long to move. Cancel it.")
+        return SavedParser(*self._at_rest, self._since_rest[:])
+
+    def restore(self, saved: SavedParser) -> None:
+        """For a parser that has read nothing yet."""
+        self._scanner.restore(saved)
+        self._at_rest = self._scanner.state()
+        for text in saved.since:
+            self.push(text)
+
 
 class _Scanner:
     """It is apart from its generator so that no reference cycle keeps a reply's text alive."""
@@ -61,6 +81,7 @@ class _Scanner:
     def __init__(self, cursor: Cursor, syntax: ReplySyntax) -> None:
         self.events: list[Event] = []
         self.block = syntax.opened  # the reasoning that is open
+        self.is_between_steps = False
         self._cursor = cursor
         self._syntax = syntax
         self._may_open = True  # reasoning opens only where nothing has been said yet
@@ -72,13 +93,26 @@ class _Scanner:
         self._initials = {text[0] for text in starts}
         self._plain = re.compile(rf"[^\s{re.escape(''.join(sorted(self._initials)))}]+")
 
+    def state(self) -> tuple[str | None, bool, int, bool]:
+        block = None if self.block is None else self.block.opening
+        return block, self._may_open, self._calls, self.is_between_steps
+
+    def restore(self, saved: SavedParser) -> None:
+        blocks = filter(None, (self.block, *self._syntax.reasoning))
+        self.block = next((each for each in blocks if each.opening == saved.block), None)
+        self._may_open, self._calls = saved.may_open, saved.calls
+        self.is_between_steps = saved.is_between_steps
+
     def read(self) -> Reading[None]:
         cursor = self._cursor
         try:
-            if self.block is not None:
+            if self.block is not None and not self.is_between_steps:
                 yield from self._skip_after(self.block.opening)
+            self.is_between_steps = True
             while (yield from cursor.peek()):
+                self.is_between_steps = False
                 yield from self._step()
+                self.is_between_steps = True
         except Cut:
             held = cursor.settle()
             if self.block is not None or not self._was_markup(held.strip()):

@@ -9,17 +9,25 @@ import json
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+
+from msgspec.structs import asdict
 
 from ringserve.compare import shared_length
+from ringserve.saved import restore_fields, save_fields
 from ringserve.step import UNBOUNDED
 from ringserve.text.detokenizer import Detokenizer
 from ringserve.text.events import Content, Event, Reasoning, ToolCall
 from ringserve.text.messages import Message
 from ringserve.text.reply_parser import ReplyParser, ReplySyntax
+from ringserve.text.saved import SavedLatestReply, SavedTurns
 from ringserve.text.tokenizer import Tokenizer
 from ringserve.text.transcript import Transcript
 
 MAX_OPEN_CALLS = 128  # of the latest reply, whose results can be matched to their tools
+_EVENTS: dict[str, Callable[..., Event]] = {
+    kind.__name__: kind for kind in (Content, Reasoning, ToolCall)
+}
 
 
 class _Reply:
@@ -54,6 +62,19 @@ class _Reply:
             self._reasoning = range(self._reasoning.start, self.num_tokens)
         if any(isinstance(event, Content) for event in events):
             self._parser = None
+
+    def save(self) -> SavedLatestReply:
+        parser = self._parser.save() if self._parser else None
+        reasoning = self._reasoning.start, self._reasoning.stop
+        return save_fields(SavedLatestReply, self, parser=parser, reasoning=reasoning)
+
+    def restore(self, saved: SavedLatestReply) -> None:
+        restore_fields(self, saved, "parser", "reasoning")
+        self._reasoning = range(*saved.reasoning)
+        if self._parser is None or saved.parser is None:
+            self._parser = None
+        else:
+            self._parser.restore(saved.parser)
 
 
 class Turns:
@@ -150,6 +171,22 @@ class Turns:
             recent[-1]["content"] += result
             self._extend(lead_in + content)
         return num_dropped, lead_in, content
+
+    def save(self) -> SavedTurns:
+        events = [(at, type(event).__name__, astuple(event)) for at, event in self._events]
+        reply, messages = self._reply.save() if self._reply else None, json.dumps(self._messages)
+        return save_fields(SavedTurns, self, reply=reply, messages=messages, events=events)
+
+    def restore(self, saved: SavedTurns, syntax: ReplySyntax | None) -> None:
+        """For a chat that has just opened. `syntax` is that of a generate under way."""
+        opened = self._transcript
+        self._transcript = replace(opened, **asdict(saved.transcript))
+        self._start = replace(opened, **asdict(saved.start)) if saved.start else None
+        self._tokens, self._messages = array("i", saved.tokens), json.loads(saved.messages)
+        self._events = [(at, _EVENTS[kind](*fields)) for at, kind, fields in saved.events]
+        if saved.reply is not None:
+            self._reply = _Reply(opened.tokenizer, syntax or ReplySyntax())
+            self._reply.restore(saved.reply)
 
     def _as_history(self, recent: list[Message], after: Transcript) -> str | None:
         """The template's text from the start of the recent turns, unless they are plain."""

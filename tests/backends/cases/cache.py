@@ -68,6 +68,18 @@ class CacheCases:
         for rng in subject.generators():
             check_copied_slots(subject, Scene(rng, cache_dtype))
 
+    @pytest.mark.parametrize("cache_dtype", CACHE_FORMATS)
+    def test_written_blocks_serve_as_the_originals(self, subject, cache_dtype):
+        subject.need(cache_dtype)
+        scene = Scene(np.random.default_rng(2), cache_dtype, head_size=32, block_size=16)
+        rig = subject.rig(scene.build, **scene.cache)
+        original, copy = Sequence(scene, 30), Sequence(scene, 30)
+        rig.run(scene.step(original.chunk(29)), qkv=scene.qkv(29))
+        rig.backend.write_blocks(copy.blocks, rig.backend.read_blocks(original.blocks))
+        copy.position, qkv = 29, np.repeat(scene.qkv(1), 2, axis=0)
+        y = rig.run(scene.step(original.chunk(1), copy.chunk(1)), qkv=qkv)["y"]
+        assert np.array_equal(y[0], y[1])
+
     @pytest.mark.parametrize("cache_dtype", ["int8", "float16"])
     def test_groups_of_other_shapes_share_one_pool(self, subject, cache_dtype):
         """Their blocks alternate, and neither steps nor edits of one group touch the other's."""

@@ -35,6 +35,9 @@ class RemoteExecutor:
     def read_blocks(self, blocks):
         return bytes(self._call("read_blocks", list(blocks))[0])
 
+    def write_blocks(self, blocks, data):
+        self._call("write_blocks", list(blocks), data)
+
     def run(self, token_ids, groups, logits_requests, results, exchange):
         arguments = (token_ids, len(groups), *groups, logits_requests, results)
         filled = self._call("run", *arguments, exchange=exchange)

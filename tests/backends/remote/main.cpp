@@ -134,6 +134,9 @@ void answer(std::string_view method, Executor& self, Message& in) {
   } else if (method == "copy_slots") {
     Call{in.array<int64_t>(), in.array<int64_t>(), in.number()}.on(
         [&](auto... arguments) { self.cache().copy_slots(arguments...); });
+  } else if (method == "write_blocks") {
+    Call{in.array<int64_t>(), in.array<std::byte>()}.on(
+        [&](auto... arguments) { self.cache().write_blocks(arguments...); });
   } else if (method == "zero_blocks") {
     self.cache().zero_blocks(in.array<int64_t>());
   } else if (method == "set_plan") {

@@ -119,6 +119,9 @@ class CpuBackend(WeightLoader):
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._executor.read_blocks(blocks)
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        self._executor.write_blocks(blocks, data)
+
     def wipe_scratch(self) -> None:
         self._executor.wipe_scratch()
 

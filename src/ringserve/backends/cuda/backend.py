@@ -133,6 +133,10 @@ class CudaBackend:
         self._device.activate()
         return self.cache.read_blocks(blocks)
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        self._device.activate()
+        self.cache.write_blocks(blocks, data)
+
     def wipe_scratch(self) -> None:
         """This waits, so that when it returns the edits queued before it have run as well."""
         self._device.activate()

@@ -54,6 +54,13 @@ class PagedKvCache:
         self._device.record_event()()
         return b"".join(self._bytes[:, block].cpu().numpy().tobytes() for block in blocks)
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        check_range(np.asarray(blocks), self.num_blocks, "a block")
+        parts = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        self._device.record_event()()  # a step or an edit in the queue may still write them
+        for block, part in zip(blocks, parts.view(len(blocks), len(self._bytes), -1), strict=True):
+            self._bytes[:, block] = part
+
     def _view(self, spec: KvCacheSpec) -> list[Tensor]:
         """Values and any scales, as [plane, layer of it, block, 2, KV head, slot, head size]."""
         layout, size = self.layout, _layer_bytes(self.layout, spec)

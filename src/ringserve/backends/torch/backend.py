@@ -84,5 +84,8 @@ class TorchBackend:
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._cache.read_blocks(blocks)
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        self._cache.write_blocks(blocks, data)
+
     def wipe_scratch(self) -> None:
         """No buffer outlives its step: each goes back to the allocator when `run` returns."""

@@ -60,6 +60,10 @@ class Cache:
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._pool[list(blocks)].cpu().numpy().tobytes()
 
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(len(blocks), -1)
+        self._pool[list(blocks)] = rows.to(self._pool.device)
+
     def _view(self, spec: KvCacheSpec) -> list[Tensor]:
         """The numbers of each token's keys and then values, and in int8 their scales."""
         name = "uint8" if self.layout.dtype == "fp8" else self.layout.dtype

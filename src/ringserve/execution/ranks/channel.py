@@ -24,6 +24,7 @@ class MessageKind(IntEnum):
     STEP = auto()  # LAUNCH and COLLECT in one
     COLLECT = auto()  # the oldest step in flight
     READ_BLOCKS = auto()
+    WRITE_BLOCKS = auto()
     WIPE_SCRATCH = auto()
     # From the server, with no answer.
     LAUNCH = auto()

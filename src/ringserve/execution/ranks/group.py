@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from operator import add
 
 from ringserve import __version__
@@ -92,6 +93,11 @@ class RankGroup:
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return b"".join(a[0] for a in self._ask_all(MessageKind.READ_BLOCKS, array("q", blocks)))
+
+    def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        edges = accumulate((len(blocks) * each.block_bytes for each in self._reports), initial=0)
+        messages = [[array("q", blocks), array("B", data[a:b])] for a, b in pairwise(edges)]
+        self._monitor.ask(MessageKind.WRITE_BLOCKS, messages)()
 
     def wipe_scratch(self) -> None:
         self._ask_all(MessageKind.WIPE_SCRATCH)

@@ -86,6 +86,8 @@ class Rank:
                 return wire.encode_result(result.tokens, result.attention)
             case MessageKind.READ_BLOCKS:
                 return [array("B", self._worker.read_blocks(message[0].tolist()))]
+            case MessageKind.WRITE_BLOCKS:
+                self._worker.write_blocks(message[0].tolist(), message[1].tobytes())
             case MessageKind.WIPE_SCRATCH:
                 self._wipe_scratch()
         return []

@@ -74,7 +74,7 @@ async def _attach(sessions: Sessions, owner: str, frame: ClientFrame) -> tuple[S
         case frames.OpenFrame():
             return await sessions.open(owner, frame)
         case frames.ResumeFrame():
-            return sessions.resume(owner, frame)
+            return await sessions.resume(owner, frame)
         case frames.BadFrame(error=RequestError() as error):
             # A copy, since raising the original would tie it into a cycle.
             raise RequestError(str(error), param=error.param, code=error.code)

@@ -4,11 +4,14 @@ import asyncio
 import secrets
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Collection
 
 from ringserve.errors import OverloadedError, RequestError
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.sessions.attachment import Attachment
+from ringserve.frontend.sessions.saved import SavedSession
 from ringserve.frontend.sessions.session import ENDINGS, Session
+from ringserve.frontend.streams.saved import read_frame
 from ringserve.protocol import frames, limits, wire
 
 
@@ -37,6 +40,8 @@ class Sessions:
 
     def __init__(self, engine: Engine, hooks: StreamHooks | None = None) -> None:
         self.server_id = secrets.token_hex(16)
+        # In a fleet, this brings a stream here before it is resumed.
+        self.fetch: Callable[[str, frames.ResumeFrame], Awaitable[None]] | None = None
         self._engine = engine
         self._hooks = hooks or StreamHooks()
         self._counts: Counter[str] = Counter()  # by owner, with those that are still opening
@@ -45,6 +50,10 @@ class Sessions:
         self._endings: OrderedDict[str, tuple[str, str]] = OrderedDict()  # id: owner, ending
         self._draining = False
         self._closed = False
+
+    @property
+    def all(self) -> Collection[Session]:
+        return self._open.values()
 
     @property
     def attached(self) -> int:
@@ -62,23 +71,45 @@ class Sessions:
             self._hooks.refused(error.reason)
             raise
 
-    async def _admit(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
-        if self._draining:
-            raise DrainingError
-        self._hooks.admit(owner, self._counts[owner])
+    async def _create(
+        self, owner: str, frame: frames.OpenFrame, saved: SavedSession | None = None
+    ) -> Session:
+        self._check_admission(owner, self._counts[owner])
         session = Session(self._engine, owner, frame, self._ended)
         self._counts[owner] += 1
-        opening = asyncio.create_task(asyncio.to_thread(session.open_stream, frame))
+        opening = asyncio.create_task(asyncio.to_thread(session.open_stream, frame, saved))
         try:
             await asyncio.shield(opening)
-            if self._draining:
-                raise DrainingError
-            self._hooks.admit(owner, 0)  # its key may have been removed meanwhile
+            self._check_admission(owner, 0)  # its key may have been removed meanwhile
         except BaseException:  # the thread cannot be stopped, and its blocks must not leak
-            self._counts[owner] -= 1
             opening.add_done_callback(lambda _: _abandon(opening, session))
             raise
+        finally:
+            self._counts[owner] -= 1
+        return session
+
+    def _check_admission(self, owner: str, streams: int) -> None:
+        if self._draining:
+            raise DrainingError
+        self._hooks.admit(owner, streams)
+
+    def _add(self, session: Session) -> None:
         self._open[session.id] = session
+        self._counts[session.owner] += 1
+
+    async def restore(self, owner: str, saved: SavedSession) -> Session:
+        """A frozen stream that lacks its blocks, and that nobody finds until `adopt`."""
+        return await self._create(owner, read_frame(saved.stream.opening, frames.OpenFrame), saved)
+
+    def adopt(self, session: Session, expires_in: float | None) -> None:
+        self._check_admission(session.owner, self._counts[session.owner])
+        self._add(session)
+        self._endings.pop(session.id, None)
+        session.expire_in(expires_in)
+        session.thaw()
+
+    async def _admit(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
+        self._add(session := await self._create(owner, frame))
         self._hooks.attached(session, resumed=False)
         attachment = session.attach()
         opened: wire.Frame = {
@@ -91,9 +122,11 @@ class Sessions:
         session.send(opened if frame.id is None else opened | {"id": frame.id})
         return session, attachment
 
-    def resume(self, owner: str, frame: frames.ResumeFrame) -> tuple[Session, Attachment]:
+    async def resume(self, owner: str, frame: frames.ResumeFrame) -> tuple[Session, Attachment]:
+        if self.fetch is not None:
+            await self.fetch(owner, frame)
         session = self.find(owner, frame.stream_id)
-        attachment = session.resume(frame)
+        attachment = session.resume(frame, self.server_id)
         self._hooks.attached(session, resumed=True)
         return session, attachment
 
@@ -102,14 +135,17 @@ class Sessions:
         session = self._open.get(stream_id)
         if session is not None and session.owner == owner:
             return session
-        past_owner, ending = self._endings.get(stream_id, (None, ""))
-        if past_owner == owner:
+        if ending := self.ending_of(owner, stream_id):
             raise RequestError(ENDINGS[ending], code=ending)
         if self._closed:
             raise DrainingError
         raise RequestError(
             "This key has no such stream on this server; open another.", code="unknown_stream"
         )
+
+    def ending_of(self, owner: str, stream_id: str) -> str | None:
+        past_owner, ending = self._endings.get(stream_id, (None, None))
+        return ending if past_owner == owner else None
 
     def owned_by(self, owner: str, user: str | None = None) -> list[Session]:
         return [
@@ -129,14 +165,18 @@ class Sessions:
         await asyncio.wrap_future(self._engine.erase_prefixes(owner, user))
         return [session.id for session in sessions]
 
+    def refuse_new(self) -> None:
+        self._draining = True
+
     def drain(self, seconds: float) -> None:
         """Refuse new streams, and tell the open ones that they have `seconds` left."""
-        self._draining = True
+        self.refuse_new()
         self.tell_all({"type": "draining", "deadline": time.time() + seconds})
 
     def tell_all(self, reply: wire.Frame) -> None:
         for session in self._open.values():
-            session.send(reply)
+            if not session.is_frozen:  # its saved replies would lack this one
+                session.send(reply)
 
     async def close(self) -> None:
         """Erase every stream. Clients see a restart, not an erasure, so they may rebuild."""
@@ -145,12 +185,13 @@ class Sessions:
         await asyncio.gather(*self._farewells)
 
     def _ended(self, session: Session, ending: str | None) -> None:
-        if self._open.pop(session.id, None) is not None:
+        if self._open.get(session.id) is session:
+            del self._open[session.id]
             self._counts[session.owner] -= 1
             farewell = asyncio.create_task(self._report_end(session, ending))
             self._farewells.add(farewell)
             farewell.add_done_callback(self._farewells.discard)
-        if ending is not None:
+        if ending in ENDINGS:
             self._endings[session.id] = (session.owner, ending)
             if len(self._endings) > limits.MAX_REMEMBERED_ENDINGS:
                 self._endings.popitem(last=False)

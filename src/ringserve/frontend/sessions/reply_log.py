@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from ringserve.frontend.sessions.saved import SavedReplyLog
 from ringserve.protocol import wire
 from ringserve.protocol.limits import MAX_REPLAY_BYTES, MAX_UNSENT_BYTES
 
@@ -47,20 +48,13 @@ class ReplyLog:
         return self.acks and self._bytes >= 2 * MAX_REPLAY_BYTES
 
     def add(self, reply: wire.Frame) -> None:
-        text = wire.encode(reply | {"seq": self.next_seq})
-        size = wire.utf8_size(text)
-        self.next_seq += 1
-        self._unsent.append((text, size))
-        self._bytes += size
-        self._unsent_bytes += size
+        self._add(wire.encode(reply | {"seq": self.next_seq}))
 
     def take(self) -> str | None:
         """The next reply to send."""
         if not self._unsent:
             return None
-        text, size = entry = self._unsent.popleft()
-        self._unsent_bytes -= size
-        self._sent.append(entry)
+        text = self._mark_sent()
         while not self.acks and self._bytes > MAX_REPLAY_BYTES and len(self._sent) > 1:
             self._drop_oldest()
         return text
@@ -85,6 +79,30 @@ class ReplyLog:
         self._sent.clear()
         self._unsent.clear()
         self._bytes = self._unsent_bytes = 0
+
+    def save(self) -> SavedReplyLog:
+        replies = [text for text, _ in (*self._sent, *self._unsent)]
+        return SavedReplyLog(self.next_seq, replies, len(self._unsent))
+
+    def restore(self, saved: SavedReplyLog) -> None:
+        self.next_seq = saved.next_seq - len(saved.replies)
+        for text in saved.replies:
+            self._add(text)
+        while len(self._unsent) > saved.num_unsent:
+            self._mark_sent()
+
+    def _add(self, text: str) -> None:
+        size = wire.utf8_size(text)
+        self.next_seq += 1
+        self._unsent.append((text, size))
+        self._bytes += size
+        self._unsent_bytes += size
+
+    def _mark_sent(self) -> str:
+        text, size = entry = self._unsent.popleft()
+        self._unsent_bytes -= size
+        self._sent.append(entry)
+        return text
 
     def _drop_oldest(self) -> None:
         self._bytes -= self._sent.popleft()[1]

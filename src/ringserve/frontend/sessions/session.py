@@ -12,15 +12,18 @@ from ringserve.frontend.engine import Engine
 from ringserve.frontend.output_queue import call_on
 from ringserve.frontend.sessions.attachment import Attachment
 from ringserve.frontend.sessions.reply_log import ReplyLog
+from ringserve.frontend.sessions.saved import SavedSession
 from ringserve.frontend.streams.stream import StreamProcessor
 from ringserve.protocol import frames, limits, wire
 from ringserve.protocol.parsing import INLINE_BYTES, error_reply
+from ringserve.saved import restore_fields, save_fields
 
 ENDINGS = {
     "closed": "The stream was closed; open another.",
     "erased": "The stream was erased; open another.",
     "expired": "The stream had no socket for longer than --stream-idle-timeout; open another.",
 }
+MOVED = "moved"  # an ending that no client hears of, since the stream goes on elsewhere
 _QUEUE_FULL = (
     "The stream's queue is full behind a generate or an unacknowledged reply. "
     "Cancel, ack or wait, then send the command again."
@@ -61,30 +64,49 @@ class Session:
         self._commands_accepted = 0
         self._stalled = False  # the queue is full, and only a cancel or an ack may move it
         self._submitting: asyncio.Future[None] | None = None
+        self._frozen: asyncio.Event | None = None  # is set when the stream thaws
 
-    def open_stream(self, frame: frames.OpenFrame) -> None:
-        """Blocks; called once, off the loop."""
-        self._stream = StreamProcessor(self._engine, frame, self._hear, self.owner)
+    def open_stream(self, frame: frames.OpenFrame, saved: SavedSession | None = None) -> None:
+        """Blocks; called once, off the loop. A saved stream stays frozen, and lacks its blocks."""
+        sinks = saved.stream.core.sequence.memory.shape.sinks if saved else None
+        self.stream = StreamProcessor(self._engine, frame, self._hear, self.owner, sinks)
+        if saved is None:
+            return
+        try:
+            self._frozen = asyncio.Event()
+            restore_fields(self, saved, "log", "expires_in", "stream")
+            self._log.restore(saved.log)
+            self.stream.restore(saved.stream)
+        except BaseException:
+            self.stream.erase().result()
+            raise
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
+
+    @property
+    def expires_in(self) -> float | None:
+        return None if self._expiry is None else max(0, self._expiry.when() - self._loop.time())
 
     @property
     def queued_tokens(self) -> int:
-        return self._stream.queued_tokens
+        return self.stream.queued_tokens
 
     def shape(self) -> dict[str, Any]:
-        return {"stream_id": self.id, **self._stream.shape, "position": self._stream.position}
+        return {"stream_id": self.id, **self.stream.shape, "position": self.stream.position}
 
     def describe(self) -> dict[str, Any]:
         """The stream for the REST routes, without any of its text."""
-        expires_in = None if self._expiry is None else self._expiry.when() - self._loop.time()
         return self.shape() | {
-            "evicted": self._stream.evicted,
+            "evicted": self.stream.evicted,
             "user": self.user,
             "created": self.created,
             "attached": self.attachment is not None,
             "paused": self._paused,
-            "expires_in": expires_in,
-            "queued_commands": self._stream.queued_commands,
-            "queued_tokens": self._stream.queued_tokens,
+            "expires_in": self.expires_in,
+            "queued_commands": self.stream.queued_commands,
+            "queued_tokens": self.stream.queued_tokens,
         }
 
     # Sockets.
@@ -96,21 +118,28 @@ class Session:
         self.attachment = Attachment()
         return self.attachment
 
-    def resume(self, frame: frames.ResumeFrame) -> Attachment:
+    def check_resume(self, after: int) -> None:
         log = self._log
-        if frame.after >= log.next_seq:
+        if after >= log.next_seq:
             raise RequestError(f"after is beyond the last seq, {log.next_seq - 1}.", param="after")
-        if frame.after < log.first_seq - 1:
+        if after < log.first_seq - 1:
             raise RequestError(
                 f"Replies before seq {log.first_seq} are no longer kept. Resume after "
                 f"{log.first_seq - 1} to go on without them; a stream with acks loses none.",
                 code="resume_gap",
                 param="after",
             )
-        self._release(RequestError("Another socket resumed this stream.", code="displaced"))
+
+    def resume(self, frame: frames.ResumeFrame, server_id: str) -> Attachment:
+        self.check_resume(frame.after)
+        self.disconnect(displaced=True)
         attachment = self.attach()
-        log.seek(frame.after)
-        resumed: wire.Frame = {"type": "resumed", "commands_accepted": self._commands_accepted}
+        self._log.seek(frame.after)
+        resumed: wire.Frame = {
+            "type": "resumed",
+            "commands_accepted": self._commands_accepted,
+            "server_id": server_id,
+        }
         if frame.id is not None:
             resumed["id"] = frame.id
         attachment.extra.append(wire.encode(resumed))
@@ -119,6 +148,14 @@ class Session:
 
     def detach(self, attachment: Attachment) -> None:
         if attachment is self.attachment:
+            self._release()
+
+    def disconnect(self, displaced: bool = False) -> None:
+        """Close the stream's socket. Unless another has displaced it, its client is to resume."""
+        if displaced:
+            self._release(RequestError("Another socket resumed this stream.", code="displaced"))
+        elif self.attachment is not None:
+            self.attachment.close_code = wire.SERVICE_RESTART
             self._release()
 
     def _release(self, error: RequestError | None = None) -> None:
@@ -130,8 +167,35 @@ class Session:
             attachment.close_code = wire.POLICY_VIOLATION
         attachment.release()
         if not self.ended:
-            timeout = self._engine.config.stream_idle_timeout
-            self._expiry = self._loop.call_later(timeout, self.erase, "expired")
+            self.expire_in(None)
+
+    def expire_in(self, seconds: float | None) -> None:
+        """Erase the stream unless a socket comes by then, or within --stream-idle-timeout."""
+        timeout = self._engine.config.stream_idle_timeout
+        timeout = timeout if seconds is None else min(timeout, seconds)
+        self._expiry = self._loop.call_later(timeout, self.erase, "expired")
+
+    # Moving.
+
+    async def freeze(self) -> SavedSession:
+        """Stop the stream and give its state. It takes no frame until `thaw`."""
+        self._frozen = asyncio.Event()
+        await self._finish_submitting()
+        core_state = await asyncio.wrap_future(self.stream.freeze())
+        stream = await asyncio.to_thread(self.stream.save, core_state)
+        self._collect()
+        return save_fields(SavedSession, self, stream=stream, log=self._log.save())
+
+    def thaw(self) -> None:
+        frozen, self._frozen = self._frozen, None
+        if frozen is not None and not self.ended:
+            self._paused = self._log.full
+            self.stream.thaw(self._paused)
+            frozen.set()
+
+    async def _wait_for_thaw(self) -> None:
+        while self._frozen is not None:
+            await self._frozen.wait()
 
     # Commands.
 
@@ -139,13 +203,14 @@ class Session:
         """Act on one frame. A frame of a socket that lost the stream meanwhile is dropped."""
         jumps_queue = frame.type in ("cancel", "ack")
         await self._finish_submitting()
-        if not jumps_queue and self._stream.is_full:
+        if not jumps_queue and self.stream.is_full:
             await self._wait_for_room(attachment)
+        await self._wait_for_thaw()
         if attachment is not self.attachment:
             return
         match frame:
             case frames.CancelFrame(target=target):
-                self._stream.cancel(target)
+                self.stream.cancel(target)
             case frames.AckFrame(seq=seq) if seq < self._log.next_seq:
                 self._log.acknowledge(seq)
                 self._log_changed()
@@ -154,7 +219,7 @@ class Session:
                 await self._refuse(attachment, error_reply(error, frame.id), counted=False)
             case frames.BadFrame() if jumps_queue:
                 await self._refuse(attachment, error_reply(frame.error, frame.id), counted=False)
-            case _ if self._stream.is_full:
+            case _ if self.stream.is_full:
                 error = RequestError(_QUEUE_FULL, code="queue_full")
                 reply = error_reply(error, frame.id) | {"retry_after": limits.STALL_SECONDS}
                 await self._refuse(attachment, reply, counted=True)
@@ -167,7 +232,7 @@ class Session:
         A queue behind a generate or an unacknowledged reply may never drain until a cancel or an
         ack is read. Then this returns without room, and the commands before it are refused.
         """
-        while self._stream.is_full and attachment is self.attachment and not self._stalled:
+        while self.stream.is_full and attachment is self.attachment and not self._stalled:
             if attachment.broken:
                 self._release()
                 return
@@ -184,6 +249,7 @@ class Session:
         while self._log.needs_reader and attachment is self.attachment and not attachment.broken:
             attachment.sent.clear()
             await attachment.sent.wait()
+        await self._wait_for_thaw()
         if attachment is not self.attachment:
             return
         if attachment.broken or self._log.overrun:
@@ -196,9 +262,9 @@ class Session:
     def _accept(self, frame: frames.ClientFrame, cost: int) -> None:
         self._commands_accepted += 1
         if cost <= INLINE_BYTES and frame.type not in ("generate", "ask"):
-            self._stream.submit(frame, cost)
+            self.stream.submit(frame, cost)
         else:  # it may tokenise for a second, or wait for a grammar
-            self._submitting = self._loop.run_in_executor(None, self._stream.submit, frame, cost)
+            self._submitting = self._loop.run_in_executor(None, self.stream.submit, frame, cost)
 
     async def _finish_submitting(self) -> None:
         """Keeps commands in order, even if the last one came on another socket."""
@@ -248,9 +314,9 @@ class Session:
         return text
 
     def _log_changed(self) -> None:
-        if not self.ended and self._log.full != self._paused:
+        if not self.ended and self._frozen is None and self._log.full != self._paused:
             self._paused = not self._paused
-            self._stream.pause(self._paused)
+            self.stream.pause(self._paused)
         if self.attachment is not None:
             self.attachment.sendable.set()
 
@@ -259,12 +325,12 @@ class Session:
     def erase(self, ending: str | None) -> asyncio.Task[None]:
         """End the stream now. The task is done once its memory is zeroed.
 
-        `ending` is a key of ENDINGS, or None at shutdown, after which clients may rebuild.
+        `ending` is a key of ENDINGS, MOVED, or None at shutdown, after which clients may rebuild.
         """
         if self._erasing is None:
             if not self.ended:
                 self._log.forget()
-                if ending is not None:
+                if ending in ENDINGS:
                     self._log.add(error_reply(RequestError(ENDINGS[ending], code=ending)))
                 elif self.attachment is not None:
                     self.attachment.close_code = wire.SERVICE_RESTART
@@ -279,7 +345,7 @@ class Session:
 
     async def _erase_stream(self) -> None:
         await self._finish_submitting()
-        await asyncio.wrap_future(self._stream.erase())
+        await asyncio.wrap_future(self.stream.erase())
 
     def _end(self, ending: str | None) -> None:
         self.ended = True

@@ -16,6 +16,7 @@ from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_SCORED_TOKENS
 from ringserve.protocol.parsing import detached
 from ringserve.protocol.wire import CommandId, Frame
+from ringserve.text.replies import ReplyPlan
 from ringserve.text.transcript import ROLES, Transcript
 
 
@@ -27,6 +28,7 @@ class Command:
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # content, or a question
     is_text: bool = False  # an append's content was text, not token ids
     queued_tokens: int = 0
+    last_role: str = "user"  # of the turn that a reply follows
     reply: ReplyFrames | None = None  # of a generate or an ask
     status: Frame | None = None  # of the stream when that began
     is_cancelled: bool = False
@@ -112,14 +114,8 @@ def prepare(
             if isinstance(frame, frames.AskFrame):
                 command.token_ids = _tokenize(inputs, frame.text, is_first)
                 last_role = "user" if frame.text else last_role
-            form = frame.structured_outputs
-            plan = inputs.plan_reply(
-                transcript.prompt_after(last_role) if transcript else None,
-                tools=opening.tools,
-                tool_choice=frame.tool_choice,
-                response_format=frame.response_format,
-                structured_outputs=form.params() if form else None,
-            )
+            command.last_role = last_role
+            plan = plan_reply(inputs, frame, opening, transcript, last_role)
             params = plan.apply(inputs.sampling_params(_sampling_fields(frame, inputs)))
             params = engine.prepare(command.core_id, params)
             processor = OutputProcessor(engine.observer, params, plan, arrived_at, on_stream=True)
@@ -128,6 +124,23 @@ def prepare(
             _require_one(frame, "keep_tokens", "keep_chars")
         case frames.OpenFrame() | frames.ResumeFrame():
             raise RequestError("This socket has a stream; use another socket.", code="already_open")
+
+
+def plan_reply(
+    inputs: InputProcessor,
+    frame: frames.GenerateFrame,
+    opening: frames.OpenFrame,
+    transcript: Transcript | None,
+    last_role: str,
+) -> ReplyPlan:
+    form = frame.structured_outputs
+    return inputs.plan_reply(
+        transcript.prompt_after(last_role) if transcript else None,
+        tools=opening.tools,
+        tool_choice=frame.tool_choice,
+        response_format=frame.response_format,
+        structured_outputs=form.params() if form else None,
+    )
 
 
 def _require_one(frame: frames.ClientFrame, first: str, second: str) -> None:

@@ -10,7 +10,7 @@ from ringserve.protocol.wire import CommandId
 
 
 @dataclass(frozen=True, slots=True)
-class _Pin:
+class Pin:
     names: tuple[str | None, CommandId]  # its own, and its append's id
     tokens: int
 
@@ -18,7 +18,7 @@ class _Pin:
 class Pins:
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._pins: dict[int, _Pin] = {}
+        self._pins: dict[int, Pin] = {}
 
     @property
     def core_ids(self) -> Set[int]:
@@ -43,7 +43,7 @@ class Pins:
                 code="pin_budget_exceeded",
             )
         name = frame.pin if isinstance(frame.pin, str) else None
-        self._pins = others | {core_id: _Pin((name, frame.id), tokens)}
+        self._pins = others | {core_id: Pin((name, frame.id), tokens)}
         return replaced
 
     def remove(self, target: str | int) -> int:

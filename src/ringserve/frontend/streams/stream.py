@@ -12,13 +12,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+from msgspec import msgpack
 
 from ringserve.core import messages
+from ringserve.core.saved import SavedStreamState
 from ringserve.errors import RequestError, RingserveError
 from ringserve.frontend.engine import Engine
 from ringserve.frontend.outputs import LOWEST_LOGPROB
 from ringserve.frontend.recall.index import recall_bytes
 from ringserve.frontend.rings import check_spans_are_seen, stream_ring
+from ringserve.frontend.streams import saved as saving
 from ringserve.frontend.streams.commands import Command, open_transcript, prepare
 from ringserve.frontend.streams.pins import Pins
 from ringserve.frontend.streams.recall import Recall
@@ -28,6 +33,7 @@ from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_QUEUED_BYTES, MAX_QUEUED_COMMANDS
 from ringserve.protocol.parsing import error_reply
 from ringserve.protocol.wire import CommandId, Frame
+from ringserve.saved import require, restore_fields, save_fields
 from ringserve.text.turns import Turns
 
 
@@ -43,13 +49,17 @@ class StreamProcessor:
         frame: frames.OpenFrame,
         listener: Callable[[Frame], None],
         owner: str = "",
+        saved_sinks: int | None = None,
     ) -> None:
+        """With `saved_sinks`, those of a saved stream's ring, it opens empty for `restore`."""
         token_ids, transcript = open_transcript(engine.inputs, frame)
+        if saved_sinks is not None:
+            del token_ids[:]
         sinks = frame.attention_sinks
         sinks = engine.config.attention_sinks if sinks is None else sinks
         self._ring = ring = stream_ring(
             engine.capacity,
-            max(sinks, len(token_ids)),
+            max(sinks, saved_sinks or len(token_ids)),
             **frame.model_dump(include={"window", "pin_budget", "archive", "max_rewind"}),
         )
         recall = engine.config.recall if frame.recall is None else frame.recall
@@ -82,6 +92,7 @@ class StreamProcessor:
         self._barrier: Command | None = None  # the generate or close that the queue waits for
         self._end: RingserveError | None = None  # what later commands get
         self._recall: Recall | None = None
+        self._is_frozen = False
         engine.streams.take()
         try:
             if recall:
@@ -110,10 +121,7 @@ class StreamProcessor:
         except Exception as error:
             command.fail(error)
         with self._lock:
-            self.queued_commands += 1
-            self.queued_bytes += cost
-            self.queued_tokens += command.queued_tokens
-            self._queue.append(command)
+            self._enqueue(command)
             self._dispatch()
 
     def cancel(self, target: CommandId) -> None:
@@ -150,12 +158,98 @@ class StreamProcessor:
             self._recall.close().add_done_callback(lambda _: send())
         return erased
 
+    def freeze(self) -> "Future[bytes]":
+        """Stop all work, and send no reply once the future is done. It has the core's state."""
+        with self._lock:
+            self._is_frozen = self._end is None
+            return self._move(messages.SaveStream)
+
+    def thaw(self, paused: bool) -> None:
+        with self._lock:
+            self._is_frozen = False
+            self.pause(paused)
+            self._dispatch()
+
+    def read_part(self, index: int) -> "Future[bytes]":
+        return self._move(messages.ReadPart, index)
+
+    def write_part(self, index: int, is_last: bool, data: bytes) -> "Future[bytes]":
+        return self._move(messages.WritePart, index, is_last, data)
+
+    def save(self, core_state: bytes) -> saving.SavedStream:
+        """All of a frozen stream but its blocks. This waits for the recall's index."""
+        with self._lock:
+            if self._end is not None:
+                raise RequestError("The stream has ended.", code="closed")
+            defaults = self.shape.keys() & frames.OpenFrame.model_fields.keys()
+            opening = self._opening.model_copy(update={key: self.shape[key] for key in defaults})
+            saved = save_fields(
+                saving.SavedStream,
+                self,
+                opening=saving.write_frame(opening),
+                core=msgpack.decode(core_state, type=SavedStreamState),
+                turns=self._turns.save() if self._turns else None,
+                recall=None,
+                sent=[saving.save_command(each) for each in self._sent.values()],
+                queue=[saving.save_command(each) for each in self._queue],
+                barrier=self._barrier.core_id if self._barrier else None,
+            )
+            recall = self._recall.export() if self._recall else None
+        saved.recall = recall.result() if recall else None
+        return saved
+
+    def restore(self, saved: saving.SavedStream) -> None:
+        """Become the saved stream, frozen. This waits for grammars. If it raises, `erase`."""
+        core, state = self._engine.core, saved.core
+        require(state.sequence.memory.shape == self._ring, "shape")
+        state.check(self._engine.capacity, self._engine.vocab_size)
+        sent_ids, unanswered = [each.core_id for each in saved.sent], set(state.unanswered)
+        require(len(unanswered.intersection(sent_ids)) == len(sent_ids), "commands")
+        require(not any(map(core.awaits, unanswered)), "commands, which are here already")
+        self._is_frozen = True
+        followed = {state.reply.id: state.reply.sampler.grammar_tokens} if state.reply else {}
+        ids = [*sent_ids, *core.new_ids(len(saved.queue))]
+        for each, id in zip(saved.sent + saved.queue, ids, strict=True):
+            self._enqueue(command := saving.restore_command(each, id, self._engine))
+            if each.reply is not None:
+                chat = self._opening, self._transcript
+                saving.restore_reply(
+                    command, each.reply, self._engine, *chat, followed.get(id, b"")
+                )
+        with self._lock:
+            self._sent = {id: self._queue.popleft() for id in sent_ids}
+            self._barrier = None if saved.barrier is None else self._sent[saved.barrier]
+            self._rewind_log = RewindLog(self._opening.max_rewind)
+            restore_fields(
+                self, saved, "opening", "core", "turns", "recall", "sent", "queue", "barrier"
+            )
+            if self._turns is not None and saved.turns is not None:
+                reply = self._barrier.reply if self._barrier else None
+                plan = reply.processor.plan if reply else None
+                self._turns.restore(saved.turns, plan.reasoning_syntax if plan else None)
+            if self._recall is not None and saved.recall is not None:
+                self._recall.restore(saved.recall, {id: id for id in self._pins.core_ids})
+        fields = core.new_ids().start, self._id, msgpack.encode(state), state.unanswered
+        core.call(
+            messages.RestoreStream(*fields), dict.fromkeys(unanswered, self._receive)
+        ).result()
+
+    def _move(self, kind: type[messages.MoveCommand], *fields: Any) -> "Future[bytes]":
+        core = self._engine.core
+        return core.call(kind(core.new_ids().start, self._id, *fields))  # type: ignore[arg-type]
+
     def _is_first(self) -> bool:
         """Whether no text comes before a command that is submitted now."""
         with self._lock:
             return self._is_empty and not any(
                 each.is_read_append and each.token_ids for each in self._queue
             )
+
+    def _enqueue(self, command: Command) -> None:
+        self.queued_commands += 1
+        self.queued_bytes += command.cost
+        self.queued_tokens += command.queued_tokens
+        self._queue.append(command)
 
     def _wake(self) -> None:
         with self._lock:
@@ -169,6 +263,8 @@ class StreamProcessor:
         return self._recall.holds(command, *state)
 
     def _dispatch(self) -> None:
+        if self._is_frozen:
+            return
         while self._queue and self._barrier is None and not self._is_held(self._queue[0]):
             command = self._queue.popleft()
             if self._end is not None and not isinstance(command.frame, frames.CloseFrame):
@@ -361,7 +457,7 @@ class StreamProcessor:
     def _shut(self, error: RingserveError) -> None:
         """Answer each command that is left with the error, but for a close after a failure."""
         if self._end is None:
-            self._end = error
+            self._end, self._is_frozen = error, False
             if self._recall is not None:
                 self._recall.close()
             for command in reversed(self._sent.values()):

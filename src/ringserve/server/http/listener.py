@@ -110,9 +110,13 @@ def tls_context(
         with _explained("--ssl-ciphers", "it selects no cipher"):
             context.set_ciphers(ciphers)
     context.verify_mode = ssl.VerifyMode(cert_reqs)
+    cleanse_plaintext(context)
+    return context
+
+
+def cleanse_plaintext(context: ssl.SSLContext) -> None:
     if ssl.OPENSSL_VERSION_INFO >= (3,):
         context.options |= _OP_CLEANSE_PLAINTEXT
-    return context
 
 
 @contextmanager

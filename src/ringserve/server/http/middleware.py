@@ -21,7 +21,8 @@ from ringserve.server.http.wiper import LIFETIME, Wiper
 # Every other route needs a key, whoever adds it.
 _OPEN_ROUTES = {
     "http": {"/", "/health", "/ping", "/ready", "/metrics"},
-    "websocket": {"/v1/streams"},  # checks the key itself: browsers send it in the first frame
+    # These check a key themselves: browsers send theirs in the first frame, and peers prove theirs.
+    "websocket": {"/v1/streams", "/fleet"},
 }
 _PAGE_FILES = "/static/"  # open too: the page needs them to ask for the key
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:=/+-]{1,128}")

@@ -15,7 +15,7 @@ from ringserve.server.openai.completions import CompletionJob
 from ringserve.server.openai.response import CompletionResponse, json_bytes
 from ringserve.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ringserve.server.openai.tokenization import detokenize, tokenize
-from ringserve.server.service import Service
+from ringserve.server.service import Service, shutting_down
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"  # the version that all scrapers read
 
@@ -97,6 +97,8 @@ def status_routes(service: Service) -> APIRouter:
     async def ready() -> Response:
         """As /health, and 503 also from the start of a shutdown."""
         service.check_ready()
+        if service.leaving:
+            raise shutting_down()
         return Response()
 
     @router.get("/version")

@@ -10,9 +10,11 @@ from ringserve.frontend.sessions.conversation import converse
 from ringserve.frontend.sessions.registry import Sessions
 from ringserve.frontend.sessions.session import Session
 from ringserve.protocol.wire import PATH, Disconnected
+from ringserve.server.fleet.replica import Replica
 from ringserve.server.http.access import Access, bearer_key
-from ringserve.server.http.errors import HttpError
+from ringserve.server.http.errors import HttpError, error_response
 from ringserve.server.http.wiper import Wiper
+from ringserve.server.service import shutting_down
 
 
 class SocketLink:
@@ -37,7 +39,9 @@ class SocketLink:
             await self._socket.close(code)
 
 
-def stream_routes(sessions: Sessions, access: Access, wiper: Wiper) -> APIRouter:
+def stream_routes(
+    sessions: Sessions, access: Access, wiper: Wiper, replica: Replica | None
+) -> APIRouter:
     router = APIRouter(tags=["streams"])
 
     def find(request: Request, stream_id: str) -> Session:
@@ -64,30 +68,43 @@ def stream_routes(sessions: Sessions, access: Access, wiper: Wiper) -> APIRouter
                 socket.state.outcome = "refused"
             return owner
 
+        if replica is not None and replica.turns_sockets_away:
+            await socket.send_denial_response(error_response(shutting_down()))
+            return
         await socket.accept()
         await converse(sessions, SocketLink(socket), authorize)
 
     @router.get(PATH)
     async def list_streams(request: Request, user: str | None = None) -> dict[str, Any]:
         """List the key's streams."""
-        owned = sessions.owned_by(request.state.owner, user_filter(request, user))
+        owner, user = request.state.owner, user_filter(request, user)
+        if replica is not None:
+            return {"object": "list", "data": await replica.directory.find(owner, user, None)}
+        owned = sessions.owned_by(owner, user)
         return {"object": "list", "data": [session.describe() for session in owned]}
 
     @router.delete(PATH)
     async def erase_streams(request: Request, user: str | None = None) -> dict[str, Any]:
         """Erase the key's streams and cached prefixes. Answers once their memory is zeroed."""
-        erased = await sessions.erase_all(request.state.owner, user_filter(request, user))
+        owner, user = request.state.owner, user_filter(request, user)
+        if replica is not None:
+            return {"erased": await replica.directory.erase(owner, user, None)}
+        erased = await sessions.erase_all(owner, user)
         await wiper.wipe()
         return {"erased": erased}
 
     @router.get(PATH + "/{stream_id}")
     async def inspect_stream(request: Request, stream_id: str) -> dict[str, Any]:
         """Describe one stream, without its text."""
+        if replica is not None:
+            return (await replica.directory.find(request.state.owner, None, stream_id))[0]
         return find(request, stream_id).describe()
 
     @router.delete(PATH + "/{stream_id}")
     async def erase_stream(request: Request, stream_id: str) -> dict[str, Any]:
         """Erase one stream. Answers once its memory is zeroed."""
+        if replica is not None:
+            return {"erased": await replica.directory.erase(request.state.owner, None, stream_id)}
         await sessions.erase([find(request, stream_id)])
         await wiper.wipe()
         return {"erased": [stream_id]}
