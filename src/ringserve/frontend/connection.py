@@ -26,7 +26,7 @@ class CoreConnection:
         self._lock = threading.Lock()
         self._handlers: dict[int, tuple[Handler, int | None]] = {}
         # A stream that moves keeps its ids, so those of two engines must not meet.
-        self._next_id = (1 << 60) + secrets.randbits(60)
+        self._next_id = (1 << 51) + secrets.randbits(51)  # within MAX_COUNT
         self._num_sent = 0
         self.ready = core.start(self._receive)
 
