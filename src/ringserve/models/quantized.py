@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.protocol import FP4_VALUES, INT4_MIDPOINT, HostMatrix, QuantizedMatrix
+from ringserve.backends.protocol import FP4_VALUES, INT4_MIDPOINT, HostArray, HostMatrix, QuantizedMatrix
 from ringserve.models import fp8
 
 GROUP_MULTIPLE = 16
@@ -17,15 +17,22 @@ _VALUES = {
     "fp4": np.array(FP4_VALUES, np.float32),
     "int4": np.arange(16, dtype=np.float32),
 }
+_FP8_NAN = np.array(0x7F, np.uint8)
 _Indices = npt.NDArray[np.intp]
 
 
-def is_finite(matrix: QuantizedMatrix) -> bool:
-    codes = matrix.codes
-    # FP8's two codes for NaN are the largest signed and the largest unsigned byte.
-    if matrix.format == "fp8" and (codes.view(np.int8).max() == 0x7F or codes.max() == 0xFF):
-        return False
-    return bool(np.isfinite(matrix.scales).all())
+def is_finite(matrix: HostMatrix) -> bool:
+    if not isinstance(matrix, QuantizedMatrix):
+        return _bits_below(matrix, np.array(np.inf, matrix.dtype))
+    finite_codes = matrix.format != "fp8" or _bits_below(matrix.codes, _FP8_NAN)
+    return finite_codes and bool(np.isfinite(matrix.scales).all())
+
+
+def _bits_below(floats: HostArray, limit: HostArray) -> bool:
+    """Whether all magnitudes are below `limit`. Integers are compared many times faster."""
+    signed, unsigned = (f"{kind}{floats.itemsize}" for kind in "iu")
+    bits, sign = int(limit.view(unsigned)), 1 << (8 * floats.itemsize - 1)
+    return bool(floats.view(signed).max() < bits and floats.view(unsigned).max() < sign + bits)
 
 
 def widen(matrix: QuantizedMatrix) -> npt.NDArray[np.float32]:

@@ -97,10 +97,9 @@ class SafetensorsWeights:
         scheme = expected_scheme(self._model, self._quantization, module)
         if scheme is None or self._model.weight_format:
             return plain
-        matrix = int4.quantize(plain) if scheme.format == "int4" else fp8.quantize(plain)
-        if not is_finite(matrix):
+        if not is_finite(plain):
             raise self.tensors.find(f"{holder}.weight").damaged("numbers that are not finite")
-        return matrix
+        return int4.quantize(plain) if scheme.format == "int4" else fp8.quantize(plain)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         def scale(kind: str) -> float:
