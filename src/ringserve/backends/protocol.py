@@ -99,6 +99,7 @@ class BackendOptions:
     rotary_sizes: tuple[int, ...] = ()  # for each layer group; empty means the head sizes
     num_heads: int | None = None  # of the first group's queries
     has_experts: bool = False
+    has_four_bits: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

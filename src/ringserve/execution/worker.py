@@ -14,6 +14,7 @@ from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.decoder import Peers
 from ringserve.models.formats import Formats, check_format_flags, choose_formats, open_weights
 from ringserve.models.loader import load_decoder
+from ringserve.models.quantization import FOUR_BIT_FORMATS
 from ringserve.models.sharding import Shard, cache_layout
 from ringserve.models.weights import WeightSource
 from ringserve.step import CacheEdit, StepResult, ZeroBlocks
@@ -94,6 +95,7 @@ class Worker:
             rotary_sizes=tuple(2 * len(group.rope.frequencies) for group in model.groups),
             num_heads=len(shard.heads(model.layers[model.groups[0].layers[0]].attention)[0]),
             has_experts=any(layer.moe for layer in model.layers),
+            has_four_bits=formats.weights in FOUR_BIT_FORMATS,
         )
         self._backend = backend = create_backend(config.backend, options)
         self._device = backend if isinstance(backend, DeviceBackend) else None
