@@ -135,7 +135,7 @@ struct KernelSet {
   void (*rms_norm)(const float* source, const float* weight, int width, float eps, float* target);
   void (*merge_spans)(const Attention& layer, const QueryBlock& block, int kv_head);
   void (*add_probe_mass)(const Attention& layer, const Probe& probe);
-  // `scratch` holds two rows of logits.
+  // `scratch` holds three rows of logits.
   void (*sample)(const Sampling& sampling, int request, float* scratch);
   void (*quantize_int4)(const Int4Row& row);
   uint32_t (*read_memory)(const std::byte* data, size_t bytes, int streams, int lookahead);

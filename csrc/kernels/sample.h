@@ -4,52 +4,9 @@
 #include <algorithm>
 
 #include "kernel_set.h"
-#include "simd/vector.h"
+#include "kernels/truncation.h"
 
 namespace ringserve::RINGSERVE_ISA {
-
-// Folds term(i) over a row with four accumulators, to hide the latency of each operation.
-template <class Vector, class Term, class Combine>
-RINGSERVE_INLINE auto fold(int size, Vector first, Term term, Combine combine) {
-  Vector chains[4] = {first, first, first, first};
-  for (int i = 0; i < size; i += 4 * kLanes) {
-    RINGSERVE_UNROLL
-    for (int c = 0; c < 4; ++c) chains[c] = combine(chains[c], term(i + c * kLanes));
-  }
-  return reduce(combine(combine(chains[0], chains[1]), combine(chains[2], chains[3])), combine)[0];
-}
-
-template <class Term>
-RINGSERVE_INLINE auto sum_of(int size, Term term) {
-  using Vector = decltype(term(0));
-  return fold(size, Vector{}, term, [](Vector a, Vector b) { return a + b; });
-}
-
-inline float largest(const float* logits, int size) {
-  return fold(
-      size, splat(-kInfinity), [=](int i) { return load(logits + i); },
-      [](Floats a, Floats b) { return max(a, b); });
-}
-
-template <class Predicate>
-RINGSERVE_INLINE int count_if(const float* logits, int size, Predicate predicate) {
-  return -sum_of(size, [=](int i) -> Ints { return predicate(load(logits + i)); });
-}
-
-// The largest threshold that `enough` accepts, by bisection over the floats in their order. It
-// takes 32 passes whatever the distribution, and they cost less than sorting the vocabulary once.
-template <class Enough>
-float highest_threshold(Enough enough) {
-  const auto to_float = [](int64_t rank) {
-    return rank < 0 ? -std::bit_cast<float>(uint32_t(-rank)) : std::bit_cast<float>(uint32_t(rank));
-  };
-  int64_t high = std::bit_cast<uint32_t>(kInfinity), low = -high;
-  while (high - low > 1) {
-    const int64_t middle = (low + high) / 2;
-    (enough(to_float(middle)) ? low : high) = middle;
-  }
-  return to_float(low);
-}
 
 inline void apply_rules(const LogitsRequest& request, const SamplingTables& tables, int size,
                         float* logits) {
@@ -80,24 +37,29 @@ inline int first_equal(const float* logits, float value) {
 }
 
 // The first token whose cumulative weight passes `uniform` of the total.
-inline int pick(const float* weights, int size, double uniform) {
-  const auto run_weight = [=](int first) {
-    return sum_of(kRowAlignment, [=](int i) { return load(weights + first + i); });
-  };
+inline int pick(const Candidates& row, const TokenWeight& weigh, double uniform,
+                float* run_weights) {
+  const int num_runs = row.size / kRun;
   double remaining = 0;
-  for (int first = 0; first < size; first += kRowAlignment) remaining += run_weight(first);
+  for (int run = 0; run < num_runs; ++run) {
+    const float* logits = row.logits + run * kRun;
+    remaining += run_weights[run] = sum_of(kRun, [=](int i) { return weigh(load(logits + i)); });
+  }
   remaining *= uniform;
   // Rounding may leave a little over at either level; the last token with any weight takes it.
-  int run = 0;
+  int chosen = 0;
   double within = 0;
-  for (int first = 0; first < size && remaining >= 0; first += kRowAlignment) {
-    const float weight = run_weight(first);
-    if (weight > 0) run = first, within = remaining;
-    remaining -= weight;
+  for (int run = 0; run < num_runs && remaining >= 0; ++run) {
+    if (run_weights[run] > 0) chosen = run, within = remaining;
+    remaining -= run_weights[run];
+  }
+  float weights[kRun];
+  for (int i = 0; i < kRun; i += kLanes) {
+    store(weights + i, weigh(load(row.logits + chosen * kRun + i)));
   }
   int token = -1;
-  for (int i = run; i < run + kRowAlignment && within >= 0; ++i) {
-    if (weights[i] > 0) token = i;
+  for (int i = 0; i < kRun && within >= 0; ++i) {
+    if (weights[i] > 0) token = row.first_token(chosen) + i;
     within -= weights[i];
   }
   return token;
@@ -111,34 +73,18 @@ inline int sample_token(const LogitsRequest& request, const SamplingTables& tabl
     logits = scratch;
     if (count_if(logits, size, [](Floats x) { return x != x; }) > 0) return -1;
   }
-  const float peak = largest(logits, size);
+  const bool cuts_count = request.top_k > 0 && request.top_k < size, cuts_mass = request.top_p < 1;
+  Truncation truncation(logits, size, request.temperature != 0 && (cuts_count || cuts_mass),
+                        scratch + size);
+  const float peak = truncation.peak();
   if (peak == -kInfinity) return -1;
   if (request.temperature == 0 || peak == kInfinity) return first_equal(logits, peak);
 
-  float* weights = scratch + size;
   const float sharpness = float(min(max(kLog2E / request.temperature, 1e-30), 1e30));
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats weight = exp2((load(logits + i) - peak) * sharpness);
-    store(weights + i, weight >= float(request.min_p) ? weight : 0.0f);
-  }
-  const auto weights_from = [=](float threshold) {
-    return [=](int i) { return load(logits + i) >= threshold ? load(weights + i) : 0.0f; };
-  };
-  const auto drop_below = [=](float threshold) {
-    for (int i = 0; i < size; i += kLanes) store(weights + i, weights_from(threshold)(i));
-  };
-  if (request.top_k > 0 && request.top_k < size) {
-    drop_below(highest_threshold([&](float threshold) {
-      return count_if(logits, size, [=](Floats x) { return x >= threshold; }) >= request.top_k;
-    }));
-  }
-  if (request.top_p < 1) {
-    const double wanted = request.top_p * sum_of(size, weights_from(-kInfinity));
-    drop_below(highest_threshold([&](float threshold) {
-      return threshold <= peak && sum_of(size, weights_from(threshold)) >= wanted;
-    }));
-  }
-  return pick(weights, size, request.uniform);
+  TokenWeight weigh{peak, sharpness, float(request.min_p)};
+  if (cuts_count) weigh.lowest = truncation.top_k(int(request.top_k));
+  if (cuts_mass) weigh.lowest = truncation.top_p(request.top_p, weigh);
+  return pick(truncation.candidates(), weigh, request.uniform, scratch + 2 * size);
 }
 
 // The `count` likeliest tokens, the lowest id first among equals.
