@@ -1,6 +1,6 @@
 """Published chat templates, each over a SentencePiece-style tokenizer with its own tags.
 
-Two families whose templates are not among them have one here that is written in their style.
+The families whose templates are not among them have one here that is written in their style.
 """
 
 import json
@@ -61,7 +61,59 @@ MINISTRAL3 = r"""
 {#- Its tags: [INST] [/INST] [TOOL_RESULTS] [/TOOL_RESULTS] #}
 """
 
-OWN = {"gemma4-style": GEMMA4, "ministral3-style": MINISTRAL3}
+# It lists the tools and marks their results, but has no way to write a call.
+LFM2 = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
+{%- set listed = 'List of tools: <|tool_list_start|>' + tools | tojson + '<|tool_list_end|>' %}
+{{- bos_token }}
+{%- if system or tools %}
+  {{- '<|im_start|>system\n' + [system, listed if tools] | select | join('\n') + '<|im_end|>\n' }}
+{%- endif %}
+{%- for m in messages if m.role != 'system' %}
+  {%- set marked = '<|tool_response_start|>' + m.content + '<|tool_response_end|>' %}
+  {{- '<|im_start|>' + m.role + '\n' + (marked if m.role == 'tool' else m.content) }}
+  {{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}
+{#- Its models' calls: <|tool_call_start|> <|tool_call_end|> #}
+"""
+
+# Calls are GLM's. Every reply has a block of reasoning, which is emptied once the user speaks.
+SARVAM = r"""
+{{- bos_token + '\n' }}
+{%- if tools %}{{ '<|start_of_turn|><|tool_declare|>\n' + tools | tojson + '<|end_of_turn|>\n' }}
+{%- endif %}
+{%- for m in messages %}
+  {{- '<|start_of_turn|><|' + m.role.replace('tool', 'observation') + '|>\n' }}
+  {%- if m.role == 'assistant' %}
+    {%- set inline, _, answer = m.content.rpartition('</think>') %}
+    {%- set thought = m.reasoning_content or inline.replace('<think>', '') %}
+    {%- set is_recent = 'user' not in messages[loop.index:] | map(attribute='role') %}
+    {{- '<think>' + (thought | trim if is_recent else '') + '</think>' }}
+    {{- '\n' + answer | trim if answer | trim }}
+    {%- for call in m.tool_calls %}
+      {{- '\n<tool_call>' + call.function.name + '\n' }}
+      {%- for k, v in call.function.arguments | items %}
+        {{- '<arg_key>' + k + '</arg_key>\n<arg_value>' + (v if v is string else v | tojson) }}
+        {{- '</arg_value>\n' }}
+      {%- endfor %}
+      {{- '</tool_call>' }}
+    {%- endfor %}
+  {%- elif m.role == 'tool' %}{{ '<tool_response>\n' + m.content + '\n</tool_response>' }}
+  {%- else %}{{ m.content + ('<|nothink|>' if m.role == 'user' and enable_thinking is false else '') }}
+  {%- endif %}
+  {{- '<|end_of_turn|>\n' }}
+{%- endfor %}
+{{- '<|start_of_turn|><|assistant|>\n' if add_generation_prompt }}
+{#- Its roles: <|system|> <|user|> <|observation|> #}
+"""
+
+OWN = {
+    "gemma4-style": GEMMA4,
+    "ministral3-style": MINISTRAL3,
+    "lfm2-style": LFM2,
+    "sarvam-style": SARVAM,
+}
 TEMPLATES = [*OWN, *sorted(path.stem for path in SHARED_DATA.glob("published/templates/*.jinja"))]
 _TAG = re.compile(
     r"<[|｜][^\s<>{}']+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"

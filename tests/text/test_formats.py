@@ -11,7 +11,7 @@ from ringserve.errors import RequestError
 from ringserve.text.formats import CALL_FORMATS, pieces
 from ringserve.text.replies import CallArguments, CallStart, Content, plan_reply
 from ringserve.text.tokenizer import Tokenizer
-from tests.text.styles import CLOCK, say
+from tests.text.styles import CLOCK, calling, say
 from tests.text.walks import compiler_for, read, takes, wander
 
 PROPERTIES = {
@@ -50,6 +50,7 @@ REPLIES = {
     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "openai": f"<|channel|>commentary to=functions.trip <|constrain|>json<|message|>{JSON}",
 }
+REPLIES["lfm2"] = f"<|tool_call_start|>{REPLIES['pythonic']}<|tool_call_end|>"
 VARIANTS = [
     ("mistral", f"[TOOL_CALLS]trip[ARGS]{JSON}"),
     ("mistral", f"[TOOL_CALLS]trip[CALL_ID]a1b2c3d4e[ARGS]{JSON}"),
@@ -121,6 +122,14 @@ def test_the_grammar_takes_what_models_write(opaque, parser, reply):
     assert not takes(opaque, plan.structured_outputs, reply.replace("3", "x"))
 
 
+def test_the_grammar_of_python_calls_takes_pythons_own_scalars(opaque):
+    plan = plan_reply(opaque, tools=TOOLS, tool_parser="lfm2", tool_choice="required")
+    reply = r"<|tool_call_start|>[trip(city='Pune\'s', hot=True, zip=None)]<|tool_call_end|>"
+    assert takes(opaque, plan.structured_outputs, reply)
+    assert read(plan, reply) == [("trip", {"city": "Pune's", "hot": True, "zip": None})]
+    assert not takes(opaque, plan.structured_outputs, reply.replace("True", "'True'"))
+
+
 @pytest.mark.parametrize("parser", REPLIES)
 def test_whatever_the_grammar_forces_is_read_and_valid(opaque, parser):
     properties = {
@@ -161,6 +170,15 @@ def test_an_unnamed_format_is_derived_from_the_template(style_folder):
     plan = plan_reply(tokenizer, tools=TOOLS, tool_choice="required")
     assert read(plan, reply) == [("trip", ARGUMENTS), ("clock", {})]
     assert takes(tokenizer, plan.structured_outputs, reply)
+
+
+def test_a_template_that_writes_calls_only_beside_null_content_keeps_its_format(style_folder):
+    branch = "{% if m.content is none %}" + REPLIES["deepseek_v3"] + "{% endif %}"
+    source = "{% for m in messages %}{{ m.content }}" + branch + "{% endfor %}"
+    tokenizer = Tokenizer.load(style_folder("qwen3"), source)
+    history = [say("user", "Go"), calling(ARGUMENTS, "trip")]
+    assert tokenizer.chat_template.render(history, [], False) == "Go" + REPLIES["deepseek_v3"]
+    assert read(plan_reply(tokenizer, tools=TOOLS), REPLIES["deepseek_v3"]) == [("trip", ARGUMENTS)]
 
 
 def test_calls_in_an_unknown_format_need_a_parser_or_a_grammar(opaque):

@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 from ringserve.errors import RequestError
+from ringserve.text.formats import CALL_FORMATS
 from ringserve.text.replies import plan_reply
 from ringserve.text.template_traits import end_of_calls
 from ringserve.text.tokenizer import Tokenizer
@@ -24,12 +25,15 @@ RESULT = say("tool", '{"temp": 31}', tool_call_id="abcdefghi")
 REASONED = {
     **dict.fromkeys(("qwq", "r1-distill-qwen", "qwen3.5", "sarvam-m"), "Hm.\n</think>\n\n{}"),
     **dict.fromkeys(("qwen3", "glm4.6"), "<think>\nHm.\n</think>\n\n{}"),
+    "sarvam-style": "<think>Hm.</think>\n{}",
     "gemma4-style": "<|channel>thought\nHm.<channel|>{}",
     "ministral3-style": "[THINK]Hm.[/THINK]{}",
     "granite3.3": "<think>Hm.</think>{}",
     "gpt-oss": "<|channel|>analysis<|message|>Hm.<|end|>"
     "<|start|>assistant<|channel|>final<|message|>{}",
 }
+PARSERS = {"qwen3.5": "qwen3_coder", "lfm2-style": "lfm2", "sarvam-style": "glm45"}
+PARSERS |= {"r1-distill-qwen": "deepseek_v3"}
 # These move the system prompt or the tools to the last user turn, where a stream keeps them first.
 MOVE_SYSTEM = ("mistral-nemo", "mistral-v0.3")
 MOVE_TOOLS = (*MOVE_SYSTEM, "mistral-small3.2")
@@ -107,6 +111,7 @@ def test_the_call_that_a_template_writes_is_read_and_may_be_forced(name, tokeniz
     written = template.render([ASKED, calling(PUNE)], [WEATHER], False)
     plan = plan_reply(tokenizer, tools=[WEATHER, CLOCK], tool_choice="required")
     form = plan.call_format
+    assert name not in PARSERS or form == CALL_FORMATS[PARSERS[name]][0]
     head = written[: written.rindex("weather")]
     call = written[head.rindex(form.literals[0] if form.literals else "{") :]
     assert read(plan_reply(tokenizer, tools=[WEATHER]), call)[0] == ("weather", PUNE)

@@ -53,6 +53,8 @@ class CallFormat:
     separator: str = "\n"
     closing: str = ""
     arguments_key: str = "arguments"
+    # How its models' prompts introduce the tools. It tells the format of a template with no calls.
+    tools_heading: str | None = None
 
     @property
     def literals(self) -> list[str]:
@@ -77,7 +79,7 @@ class CallFormat:
         return len(self.trigger) > 1
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """The text of calls, each a name and its arguments as JSON. The format has no `Pairs`."""
+        """The text of calls, each a name and its arguments as JSON. Any `Pairs` are Python's."""
         texts = []
         for name, arguments in calls:
             quoted = json.dumps(name, ensure_ascii=False)
@@ -86,6 +88,11 @@ class CallFormat:
                 Slot.ARGUMENTS: arguments,
                 Slot.JSON_CALL: f'{{"name": {quoted}, "{self.arguments_key}": {arguments}}}',
             }
+            for pairs in (part for part in self.call if isinstance(part, Pairs)):
+                values[pairs] = pairs.separator.join(
+                    f"{key}{pairs.before_value}{_python_literal(value)}"
+                    for key, value in json.loads(arguments).items()
+                )
             texts.append("".join(p if isinstance(p, str) else values.get(p, "") for p in self.call))
         return self.opening + self.separator.join(texts) + self.closing
 
@@ -113,6 +120,12 @@ def pieces(literal: str) -> tuple[str, ...]:
     Never pass users' text, which the cache would keep.
     """
     return tuple(PIECE.findall(literal))
+
+
+def _python_literal(value: object) -> str:
+    """Lists and objects stay JSON, as models of Python-style calls write them."""
+    is_constant = value is None or isinstance(value, bool)
+    return repr(value) if is_constant else json.dumps(value, ensure_ascii=False)
 
 
 def _json_list(opening: str, closing: str = "") -> CallFormat:
@@ -184,6 +197,14 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
         _harmony("<|channel|>commentary to=functions.", " <|constrain|>json"),
         _harmony("<|channel|>analysis to=functions.", " <|constrain|>json"),
         _harmony(" to=functions.", "<|channel|>commentary json"),
+    ),
+    "lfm2": (
+        replace(
+            _PYTHONIC,
+            opening="<|tool_call_start|>[",
+            closing="]<|tool_call_end|>",
+            tools_heading="List of tools: ",
+        ),
     ),
     "llama3_json": (BARE_JSON, replace(BARE_JSON, opening="<|python_tag|>")),
     "pythonic": (

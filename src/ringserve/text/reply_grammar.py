@@ -20,6 +20,7 @@ from ringserve.text.json_schema import (
 from ringserve.text.values import BARE_KEY, to_json
 
 _ANY_TEXT = "/(?s:.*)/"
+_SINGLE_QUOTED = r"""/'([^'\\\n]|\\['"\\nrt])*'/"""
 _MAX_NESTING = 8  # of values in a format's own syntax; deeper ones are written as JSON
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ROOT_KEYWORDS = {"$schema", "$id", "$defs", "definitions"}
@@ -145,10 +146,12 @@ class ReplyGrammar:
 
     def _value(self, pairs: Pairs, schema: Any, root: Schema, depth: int) -> str:
         """A value and `after_value`. The parser takes JSON anywhere, so that is the fallback."""
-        if pairs.quote == '"' or depth == _MAX_NESTING:
+        if depth == _MAX_NESTING:
             return self._json(schema, root)
         choices = alternatives(schema, root) or [schema]
-        if pairs.quote is None:
+        if pairs.quote == '"':
+            options = [self._json(schema, root), *filter(None, map(_python_scalar, choices))]
+        elif pairs.quote is None:
             options = [self._bare(pairs.after_value, each, root) for each in choices]
         else:
             options = [self._quoted(pairs, each, root, depth) for each in choices]
@@ -210,6 +213,20 @@ def _closed(parameters: Schema) -> Schema:
         and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
     )
     return {"additionalProperties": False, **schema} if lists_all else schema
+
+
+def _python_scalar(schema: Any) -> str | None:
+    """Python's spelling of a string or a constant, which some models prefer to JSON's."""
+    if not isinstance(schema, Mapping):
+        return None
+    if (words := _words(schema)) is not None:
+        plain = [f"'{word}'" for word in words if word.isprintable() and "\\" not in word]
+        return lark.one_of(plain) if plain else None
+    if schema.get("type") == "string" and is_plain_string(schema):
+        return _SINGLE_QUOTED
+    constants = {"boolean": '("True" | "False")', "null": '"None"'}
+    is_free = listed_values(schema) is None
+    return constants.get(str(schema.get("type"))) if is_free else None
 
 
 def _words(schema: Schema) -> list[str] | None:

@@ -19,6 +19,7 @@ from ringserve.text.formats import (
     CallFormat,
     ReasoningFormat,
     Slot,
+    pieces,
 )
 from ringserve.text.messages import Message
 from ringserve.text.rewrites import REASONING_PLACES, with_reasoning_in
@@ -159,11 +160,20 @@ class TemplateTraits:
         ]
         asked = [pair for pair in as_json if pair[0].trigger in prompt]
         mentioned = [pair for pair in as_json if pair[0].trigger in self.source and not written]
+        mentioned += [pair for pair in named if not written and self._hints_at(pair[0], prompt)]
         derived = [(form, ()) for form in self._derived(written) if not shown]
         if candidates := [*tagged, *derived, *asked, *shown, *mentioned]:
             form, variants = candidates[0]
             return tuple(dict.fromkeys((form, *variants, *(() if self.shows_tools else (HERMES,)))))
         return () if self.shows_calls and self.shows_tools else (HERMES,)
+
+    def _hints_at(self, form: CallFormat, prompt: str) -> bool:
+        """For a template that wrote no call. DeepSeek-V3's does so only beside null content."""
+        if form.tools_heading:
+            return form.tools_heading in prompt
+        is_writable = bool(form.opening) and Slot.ARGUMENTS in form.call
+        tags = (piece for text in form.literals for piece in pieces(text))
+        return is_writable and all(tag in self.source for tag in tags)
 
     def _derived(self, written: str) -> Iterator[CallFormat]:
         """A format that has no name, if it has a call's name and then its arguments as JSON."""
