@@ -1,9 +1,8 @@
-"""The alerts and the dashboard, against a real Prometheus that scrapes a real server."""
+"""The alerts, the dashboard and the autoscaler's rules, against a real Prometheus and server."""
 
 import json
 import math
 import re
-import socket
 import subprocess
 
 import httpx
@@ -11,12 +10,14 @@ import pytest
 import yaml
 
 from ringserve.client import connect
+from tests.support.balancers import free_port
 from tests.support.programs import debian_program
 from tests.support.server import serve, wait_until
 from tests.support.wheels import ROOT, run
 
 ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+ADAPTER_RULES = yaml.safe_load(ALERTS.with_name("adapter.yaml").read_text())["rules"]
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
 PANEL_QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 
@@ -27,6 +28,11 @@ def queries():
     for query in PANEL_QUERIES:
         yield query.replace("$__rate_interval", "5m").replace("$instance", ".*")
     yield re.fullmatch(r"label_values\((.*), \w+\)", DASHBOARD["templating"]["list"][1]["query"])[1]
+    for rule in ADAPTER_RULES:
+        yield rule["seriesQuery"]
+        query = rule["metricsQuery"].replace("<<.Series>>", rule["seriesQuery"].partition("{")[0])
+        query = query.replace("<<.LabelMatchers>>", 'namespace="ns",pod=~"a|b"')
+        yield query.replace("<<.GroupBy>>", "pod")
 
 
 def test_every_query_names_a_metric_of_the_server(server):
@@ -37,10 +43,10 @@ def test_every_query_names_a_metric_of_the_server(server):
 @pytest.fixture
 def scraped(tiny_model, tmp_path):
     """A server, and a client of the Prometheus that scrapes it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     with serve("--threads", 1, "--api-key", "key", model=tiny_model) as server:
-        targets = [{"targets": [server.url.removeprefix("http://")]}]
+        labels = {"namespace": "ns", "pod": "a"}  # as the Prometheus Operator adds them
+        targets = [{"targets": [server.url.removeprefix("http://")], "labels": labels}]
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(ALERTS)],

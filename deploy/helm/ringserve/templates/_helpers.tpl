@@ -17,3 +17,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "ringserve.scheme" -}}
 {{- if .Values.tlsSecret }}HTTPS{{ else }}HTTP{{ end -}}
 {{- end -}}
+
+{{/* The headless Service. Its name has the address of every pod, ready or not. */}}
+{{- define "ringserve.podsHost" -}}
+{{ include "ringserve.name" . }}-pods.{{ .Release.Namespace }}.svc
+{{- end -}}

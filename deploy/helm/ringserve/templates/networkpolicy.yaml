@@ -8,9 +8,25 @@ spec:
   podSelector:
     matchLabels: {{- include "ringserve.selector" . | nindent 6 }}
   policyTypes: [Ingress, Egress]
+  {{- $ownPods := dict "podSelector" (dict "matchLabels" (include "ringserve.selector" . | fromYaml)) }}
+  {{- $from := .Values.networkPolicy.from | default list }}
+  {{- if .Values.peers.keySecret }}
+  {{- $from = append $from $ownPods }}
+  egress:
+    - to: [{{ toJson $ownPods }}]
+      ports:
+        - {port: 8000, protocol: TCP}
+    {{- /* A rule with an empty `to` or `from` would allow everything. */}}
+    {{- with .Values.networkPolicy.dns }}
+    - to: {{ toJson . }}
+      ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+    {{- end }}
+  {{- else }}
   egress: []
-  {{- /* A rule with an empty `from` would admit everyone. */}}
-  {{- with .Values.networkPolicy.from }}
+  {{- end }}
+  {{- with $from }}
   ingress:
     - from: {{ toJson . }}
       ports:

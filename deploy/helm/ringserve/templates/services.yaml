@@ -5,7 +5,7 @@ metadata:
   labels: {{- include "ringserve.labels" . | nindent 4 }}
 spec:
   selector: {{- include "ringserve.selector" . | nindent 4 }}
-  sessionAffinity: {{ .Values.service.sessionAffinity }}
+  sessionAffinity: {{ .Values.service.sessionAffinity | default (empty .Values.peers.keySecret | ternary "ClientIP" "None") }}
   ports:
     - {name: http, port: {{ .Values.service.port }}, targetPort: http}
 ---
@@ -17,7 +17,7 @@ metadata:
     app.kubernetes.io/component: pods
 spec:
   clusterIP: None
-  # A replica that drains is not ready, but its streams may still resume and finish.
+  # A replica that drains is not ready, but its peers and its streams' clients must still find it.
   publishNotReadyAddresses: true
   selector: {{- include "ringserve.selector" . | nindent 4 }}
   ports:
