@@ -19,7 +19,11 @@ def test_resume_replays_what_was_missed_and_counts_commands(tiny):
         replies = first.until("done")
         first.cut()
         resumed = second.resume(first.id, replies[9]["seq"])
-        assert resumed == {"type": "resumed", "commands_accepted": 3}
+        assert resumed == {
+            "type": "resumed",
+            "commands_accepted": 3,
+            "server_id": first.opened["server_id"],
+        }
         assert second.until("done") == replies[10:]
 
 
