@@ -2,6 +2,9 @@
 
 import re
 
+import numpy as np
+import numpy.typing as npt
+
 from ringserve.backends.cpu.int4 import INT4_GROUP, quantize_int4
 from ringserve.backends.protocol import HostArray, QuantizedMatrix
 from ringserve.models.config import ModelConfig
@@ -10,6 +13,7 @@ from ringserve.models.tensor_names import is_projection
 
 GROUP = INT4_GROUP
 SCHEME = Scheme("int4", block=(1, GROUP), symmetric=False)
+_SAMPLED_ROWS = 256
 
 
 def becomes_int4(module: str, model: ModelConfig) -> bool:
@@ -23,5 +27,21 @@ def becomes_int4(module: str, model: ModelConfig) -> bool:
     return is_projection(module) and not is_early
 
 
-def quantize(matrix: HostArray) -> QuantizedMatrix:
-    return quantize_int4(matrix)
+def quantize(matrix: HostArray, values: HostArray | None = None) -> QuantizedMatrix:
+    """`values` is the value projection that reads the same inputs, if there is one."""
+    return quantize_int4(matrix, None if values is None else _importance(values))
+
+
+def _importance(values: HostArray) -> npt.NDArray[np.float32]:
+    """Estimate the mean square of each of attention's inputs, without running the model.
+
+    A few inputs are tens of times larger than the rest, and training leaves the value projection
+    with tiny weights for just those. Counting their errors more takes a quarter to two fifths off
+    the error of SmolLM2-1.7B's queries, keys and values, nearly as much as the true sizes would.
+    """
+    sample = values[:: max(1, len(values) // _SAMPLED_ROWS)].astype(np.float32)
+    with np.errstate(all="ignore"):  # the caller reports weights that are not finite
+        squares = np.mean(sample**2, axis=0)
+        relative = np.nan_to_num(squares / np.median(squares), nan=1)
+    importance: npt.NDArray[np.float32] = relative.clip(0.02, 2) ** -2
+    return importance

@@ -7,7 +7,13 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.protocol import FP4_VALUES, INT4_MIDPOINT, HostArray, HostMatrix, QuantizedMatrix
+from ringserve.backends.protocol import (
+    FP4_VALUES,
+    INT4_MIDPOINT,
+    HostArray,
+    HostMatrix,
+    QuantizedMatrix,
+)
 from ringserve.models import fp8
 
 GROUP_MULTIPLE = 16

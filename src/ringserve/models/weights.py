@@ -99,7 +99,9 @@ class SafetensorsWeights:
             return plain
         if not is_finite(plain):
             raise self.tensors.find(f"{holder}.weight").damaged("numbers that are not finite")
-        return int4.quantize(plain) if scheme.format == "int4" else fp8.quantize(plain)
+        if scheme.format == "int4":
+            return int4.quantize(plain, self._values_beside(module, inputs))
+        return fp8.quantize(plain)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         def scale(kind: str) -> float:
@@ -109,6 +111,14 @@ class SafetensorsWeights:
             return tensor.scalar() if tensor else 1.0
 
         return scale("k"), scale("v")
+
+    def _values_beside(self, module: str, inputs: int) -> HostArray | None:
+        """The value projection, for a module that projects queries, keys or values."""
+        attention, _, name = module.rpartition(".")
+        values = self.tensors.first(f"{attention}.v_proj.weight")
+        if values is None or name not in ("q_proj", "k_proj", "v_proj") or not values.shape:
+            return None
+        return self._floats(f"{attention}.v_proj.weight", values.shape[0], inputs)
 
     def _locate(self, module: str, outputs: int, rows: slice) -> tuple[str, int, slice]:
         """The same three for the module that holds these rows, which may be a fused one."""
