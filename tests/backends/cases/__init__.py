@@ -3,6 +3,7 @@
 from tests.backends.cases.attention import AttentionCases
 from tests.backends.cases.cache import CacheCases
 from tests.backends.cases.experts import ExpertCases
+from tests.backends.cases.four_bit import FourBitCases
 from tests.backends.cases.latent import LatentCases
 from tests.backends.cases.products import ProductCases
 from tests.backends.cases.rows import RowCases
@@ -10,6 +11,13 @@ from tests.backends.cases.sampling import SamplingCases
 
 
 class OperatorCases(
-    RowCases, ProductCases, ExpertCases, AttentionCases, LatentCases, CacheCases, SamplingCases
+    RowCases,
+    ProductCases,
+    ExpertCases,
+    FourBitCases,
+    AttentionCases,
+    LatentCases,
+    CacheCases,
+    SamplingCases,
 ):
     pass

@@ -52,23 +52,27 @@ GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "head_dim": 64, "sli
 SARVAM_105B = json.loads((SHAPES / "sarvam-105b" / "config.json").read_text())
 FORMATS = {
     "bf16": {},
-    "fp8": {"fp8": {"activations": "dynamic"}, "cache": "fp8"},
-    "fp8-block": {"fp8": {"activations": "dynamic", "group": 128}},
-    "fp8-weights": {"fp8": {}},
+    "fp8": {"weights": {"activations": "dynamic"}, "cache": "fp8"},
+    "fp8-block": {"weights": {"activations": "dynamic", "group": 128}},
+    "fp8-weights": {"weights": {}},
     "int8": {"quantization": "int8", "cache": "int8"},
     "float32": {"dtype": "float32"},
     "qwen3": {"model": {"model_type": "qwen3", "head_dim": 128}},
     "gemma": {"model": GEMMA | {"hidden_activation": "gelu_pytorch_tanh"}},
     "experts": {"model": EXPERTS},
-    "fp8-experts": {"model": EXPERTS, "fp8": {"activations": "dynamic", "group": 128}},
+    "fp8-experts": {"model": EXPERTS, "weights": {"activations": "dynamic", "group": 128}},
     "gpt-oss": {"model": GPT_OSS},
+    "mxfp4": {"model": GPT_OSS, "weights": {"format": "fp4", "group": 32}},
+    "nvfp4": {"weights": {"format": "fp4", "group": 16}},
+    "int4": {"weights": {"format": "int4", "group": 32}},
+    "gptq": {"dtype": "float16", "weights": {"format": "int4", "group": 128}},
     "wide-heads": {"model": {"head_dim": 512}},
-    "sarvam-105b": {"model": SARVAM_105B, "fp8": {"activations": "dynamic"}, "cache": "fp8"},
+    "sarvam-105b": {"model": SARVAM_105B, "weights": {"activations": "dynamic"}, "cache": "fp8"},
     "deepseek": {
         "model": {"model_type": "deepseek_v3"},
-        "fp8": {"activations": "dynamic", "group": 128},
+        "weights": {"activations": "dynamic", "group": 128},
     },
-    "one-rank": {"ranks": 1, "fp8": {"activations": "static"}},
+    "one-rank": {"ranks": 1, "weights": {"activations": "static"}},
 }
 
 
@@ -115,26 +119,32 @@ def _is_update(function):
 
 
 class NoWeights:
-    def __init__(self, fp8):
-        self._fp8 = fp8
+    def __init__(self, fields):
+        self._fields = fields
 
     def read(self, name, *shape, rows=slice(None), columns=slice(None)):
         return np.broadcast_to(np.float16(0), shape)[(rows, columns)[: len(shape)]]
 
     def matrix(self, module, *shape, **cuts):
         matrix = self.read(module, *shape, **cuts)
-        if self._fp8 is None or "lm_head" in module:
+        if self._fields is None or "lm_head" in module:
             return matrix
-        (outputs, inputs), fields = matrix.shape, {"group": matrix.shape[1]} | self._fp8
+        (outputs, inputs), fields = matrix.shape, {"group": matrix.shape[1]} | self._fields
         scales = np.ones((outputs, inputs // fields["group"]), np.float32)
         codes = np.broadcast_to(np.uint8(0), matrix.shape)
+        if fields.get("format") == "int4":
+            fields["zero_points"] = scales.astype(np.uint8)
+            if fields["group"] == 128:  # as GPTQ with act-order
+                fields["input_order"] = np.arange(inputs, dtype=np.int32)
         return QuantizedMatrix(codes=codes, scales=scales, **fields)
 
     def cache_scales(self, attention):
         return 1.0, 1.0
 
 
-def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, fp8=None, ranks=8):
+def start(
+    device, *, model=(), dtype="bfloat16", cache=None, quantization=None, weights=None, ranks=8
+):
     """Do all that start-up does, and return the backend."""
     config = model_of(LLAMA_70B | dict(model))
     shard = plan_shards(config, ranks)[0]
@@ -148,7 +158,7 @@ def start(device, *, model=(), dtype="bfloat16", cache=None, quantization=None, 
         **{"dependent_launch": hopper, "fused_merge": True, "flash_prefill": True},
     )
     backend = CudaBackend(replace(options, enforce_eager=True), device, choices)
-    decoder = load_decoder(config, NoWeights(fp8), backend, shard, progress=False)
+    decoder = load_decoder(config, NoWeights(weights), backend, shard, progress=False)
     if ranks > 1:
         decoder = replace(decoder, peers=replace(decoder.peers, gather_logits=lambda *_: None))
     backend.allocate_cache(layout, backend.measure_pool(layout, decoder.forward) // (80 << 13))

@@ -23,6 +23,7 @@ FLASH = {"rotate_queries", "gather_keys", "merge_segment"}
 EXPERTS = {"select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"}
 MULTIPLYING = {"paged_attention", "probe_attention", "scaled_matmul", "grouped_matmul"}
 MULTIPLYING |= {"head_matmul"}
+FOUR_BITS = ("int4", "gptq", "mxfp4", "nvfp4")
 NOT_DEPENDENT = FLASH | {"probe_attention", "copy_slots", "zero_blocks"}
 
 
@@ -51,13 +52,16 @@ def check_binary(binary, name, capability):
     assert binary["shared_memory"] <= SHARED_MEMORY[capability]
     if name != "float32":
         assert bool(binary["matmuls"]) == (kernel in MULTIPLYING)
-    if name in ("qwen3", "fp8", "fp8-block", "fp8-experts") and capability == 90:
+    if name in ("qwen3", "fp8", "fp8-block", "fp8-experts", *FOUR_BITS) and capability == 90:
         assert binary["spilled_bytes"] <= 64
     dependent = capability == 90 and kernel not in NOT_DEPENDENT
     assert binary["dependent"] == dependent == (binary["first_access"] == "griddepcontrol.wait")
     # Wide heads leave little shared memory to copy ahead into.
     roomy = name not in ("float32", "wide-heads") and (name, capability) != ("gemma", 89)
-    if roomy and kernel in MULTIPLYING - {"probe_attention"}:
+    if binary["constants"].get("COLUMNS"):  # 4-bit weights, which must be fetched ahead
+        assert binary["buffers"] and min(binary["buffers"]) >= 2
+        assert ("wgmma" in binary["matmuls"][0]) == (capability == 90)
+    elif roomy and kernel in MULTIPLYING - {"probe_attention"}:
         # While one tile of keys and one of values are multiplied, later ones must be in flight.
         decodes = kernel == "paged_attention" and binary["constants"]["ROWS"] == 16
         assert len(binary["buffers"]) == 2 and min(binary["buffers"]) >= 2 + decodes
@@ -69,7 +73,7 @@ def check(everything, capability, formats):
         binaries = [binary for binary in everything if binary["format"] == name]
         kernels = {binary["kernel"] for binary in binaries}
         assert kernels >= ALWAYS
-        assert (kernels >= EXPERTS) == (name in ("experts", "fp8-experts", "gpt-oss"))
+        assert (kernels >= EXPERTS) == (name in ("experts", "fp8-experts", "gpt-oss", "mxfp4"))
         assert (kernels >= FLASH) == (name not in ("float32", "gemma", "wide-heads"))
         assert ("norm_queries" in kernels) == (name == "qwen3")
         for binary in binaries:
@@ -101,6 +105,8 @@ def triton_cache(tmp_path_factory):
         slow(80, ["fp8", "experts", "fp8-experts", "wide-heads"]),
         slow(89, ["gemma"]),
         slow(90, ["qwen3", "fp8-block", "gpt-oss", "wide-heads"]),
+        slow(90, FOUR_BITS),
+        slow(80, ["int4", "mxfp4"]),
         slow(90, ["fp8-weights", "int8", "float32", "one-rank"]),
     ],
 )

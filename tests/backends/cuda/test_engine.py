@@ -70,6 +70,7 @@ def test_a_grammar_beside_a_seeded_sample(engine, model):
         ("gemma2", {}),
         ("qwen3", {"kv_cache_dtype": "int8"}),
         ("phi3", {"dtype": "float32"}),
+        ("llama", {"quantization": "int4"}),
         ("qwen2", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "float32"}),
     ],
 )

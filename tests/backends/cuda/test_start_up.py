@@ -61,7 +61,7 @@ def disable(monkeypatch, name):
     run = Launch.__call__
 
     def run_others(launch):
-        marks = {"(decode)": "partials", "(block scales)": "x_scales"}
+        marks = {"(decode)": "partials", "(block scales)": "x_scales", "(4 bits)": "CODES"}
         own = [mark for mark, key in marks.items() if launch.arguments.get(key) is not None]
         if launch.kernel.fn.__name__ != kernel or phase not in ("", *(own or ["(prefill)"])):
             run(launch)
@@ -70,7 +70,7 @@ def disable(monkeypatch, name):
 
 
 def test_the_kernels_that_every_step_needs_pass():
-    options = replace(BF16, layout=layout("bfloat16", 32), has_experts=True)
+    options = replace(BF16, layout=layout("bfloat16", 32), has_experts=True, has_four_bits=True)
     assert find_failure(options, open_device(), KernelChoices()) is None
 
 
@@ -108,7 +108,7 @@ SEVERAL = {
 def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name, kernel):
     disable(monkeypatch, kernel)
     cache = layout("bfloat16", 32, latent=32 * (name == "head_matmul"))
-    options = replace(BF16, layout=cache, has_experts=True)
+    options = replace(BF16, layout=cache, has_experts=True, has_four_bits=True)
     failure = find_failure(options, open_device(), KernelChoices())
     assert failure.startswith(f"{name} differs")
 

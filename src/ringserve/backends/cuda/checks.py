@@ -193,12 +193,49 @@ def gate(harness: Harness) -> list[Tensor]:
 
 
 def experts(harness: Harness) -> list[Tensor]:
-    backend, count = harness.backend, 4
-
     def read(_: int) -> HostExpert:
         gate, up = (_fp8_matrix(harness, 64, 32) for _ in range(2))
         return HostExpert(gate=gate, up=up, down=harness.normal(64, 80) / 8)
 
+    return _run_experts(harness, read)
+
+
+def _four_bit_matrices(harness: Harness, outputs: int, inputs: int) -> list[QuantizedMatrix]:
+    """One for each branch of the kernel: FP4, and int4 with zero points or with an order."""
+
+    def codes(columns: int) -> HostArray:
+        return np.array(harness.normal(outputs, columns) * 16 % 16, np.uint8)
+
+    def grouped(group: int) -> QuantizedMatrix:
+        scales = np.array(harness.normal(outputs, inputs // group) / 64, np.float32)
+        return QuantizedMatrix(format="int4", codes=codes(inputs), scales=scales, group=group)
+
+    return [
+        replace(grouped(16), format="fp4"),
+        replace(grouped(32), zero_points=codes(inputs // 32)),
+        replace(grouped(64), input_order=harness.normal(inputs).argsort().astype(np.int32)),
+    ]
+
+
+def four_bit_matmul(harness: Harness) -> list[Tensor]:
+    def step(matrix: QuantizedMatrix, tokens: int) -> Tensor:
+        weight = harness.backend.load_linear([matrix], harness.normal(80))
+        harness.prepare(_WIDTH, lambda ops, x: ops.linear(x, weight))
+        return harness.step(tokens)
+
+    return list(map(step, _four_bit_matrices(harness, 80, _WIDTH), (100, 1, 40)))
+
+
+def four_bit_experts(harness: Harness) -> list[Tensor]:
+    def read(_: int) -> HostExpert:
+        matrices = _four_bit_matrices(harness, 64, 64)
+        return HostExpert(gate=matrices[0], up=matrices[0], down=matrices[2])
+
+    return _run_experts(harness, read)
+
+
+def _run_experts(harness: Harness, read: Callable[[int], HostExpert]) -> list[Tensor]:
+    backend, count = harness.backend, 4
     router = Router(
         weight=backend.load_router(harness.normal(count, 64) / 8),
         top_k=2,

@@ -35,8 +35,10 @@ CHECKS = {
     "convert_rows": Check(checks.plain_matmul),
     "scaled_matmul": Check(checks.output_head),
     "scaled_matmul (block scales)": Check(partial(checks.fp8_matmul, group=128)),
+    "scaled_matmul (4 bits)": Check(checks.four_bit_matmul),
     "gate_rows": Check(checks.gate),
     "the experts' kernels": Check(checks.experts),
+    "grouped_matmul (4 bits)": Check(checks.four_bit_experts),
     "head_matmul": Check(checks.head_matmul),
     "rope_and_store": Check(checks.store, True),
     "norm_queries": Check(checks.norm_queries),
@@ -56,6 +58,8 @@ def find_failure(options: BackendOptions, device: Device, choices: KernelChoices
     latent = model_layout(options).groups[0].latent_size > 0
     needed: dict[object, bool] = {
         checks.experts: options.has_experts,
+        checks.four_bit_matmul: options.has_four_bits,
+        checks.four_bit_experts: options.has_four_bits and options.has_experts,
         checks.head_matmul: latent,
         checks.norm_queries: not latent,
     }
