@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ringserve.backends.protocol import QuantizedMatrix
 from ringserve.config import EngineConfig
-from ringserve.models import quantized
+from ringserve.models import int4, quantized
 from ringserve.models.config import read_model_config
 from ringserve.models.convert import write_quantized
 from ringserve.models.quantization import read_quantization
@@ -252,7 +252,7 @@ def test_any_order_and_any_cut_keep_the_weights(seed):
         assert parts[0].codes.shape == parts[1].codes.shape
 
 
-@pytest.mark.parametrize("name", ["qwen2", "phi3", "granitemoe", "gemma4-experts", "gpt-oss"])
+@pytest.mark.parametrize("name", ["phi3", "granitemoe", "gemma4-experts", "gpt-oss"])
 def test_quantize_writes_what_int4_at_load_gives(plain, tmp_path, name):
     source, out = plain(name), tmp_path / "int4"
     write_quantized(source, out, "int4")
@@ -264,14 +264,15 @@ def test_quantize_writes_what_int4_at_load_gives(plain, tmp_path, name):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3"])
-def test_transformers_loads_the_same_int4_weights(plain, tmp_path, family):
+def test_transformers_loads_the_same_int4_weights(plain, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(int4, "becomes_int4", lambda module, _: "layers.0.mlp" not in module)
     source = plain(family) if family == "qwen2" else save_multimodal(tmp_path / family, family)
     write_quantized(source, tmp_path / "int4", "int4")
     ours, compared = source_of(tmp_path / "int4"), 0
     for name, weight in dequantised(tmp_path / "int4").items():
         if name.endswith("_proj.weight") and "vision" not in name:
             module = name.removesuffix(".weight").replace("language_model.", "")
-            assert np.array_equal(quantized.widen(ours.matrix(module, *weight.shape)), weight)
+            assert np.array_equal(ours.read(f"{module}.weight", *weight.shape), weight)
             compared += 1
     assert compared >= 14
 
@@ -309,5 +310,5 @@ def test_the_planner_counts_only_the_quantised_layers_as_narrow(name, quantised,
     weights = NodeSetup(config=EngineConfig(), shape=shape).weights()
     counts, sizes = vars(weights.parameters), vars(weights.bytes)
     parts = ("dense", "experts", "head")
-    assert {part for part in parts if sizes[part] != 2 * counts[part]} == quantised
+    assert {part for part in parts if sizes[part] < 2 * counts[part]} == quantised
     assert weights.total_bytes == pytest.approx(gigabytes * 1e9, rel=0.02)

@@ -65,8 +65,11 @@ def test_narrow_formats_stay_close(case, flags, bound):
 
 
 @pytest.mark.parametrize(("scheme", "backend"), [("fp8", "cpu"), ("int4", "torch")])
-def test_a_quantised_checkpoint_equals_transformers_on_its_weights(case, tmp_path, scheme, backend):
+def test_a_quantised_checkpoint_equals_transformers_on_its_weights(
+    case, tmp_path, monkeypatch, scheme, backend
+):
     """These backends leave float32 activations as they are, so the comparison can be tight."""
+    monkeypatch.setattr("ringserve.models.tensor_names._KEPT_IN_FLOATS", ())  # as other tools do
     folder, target = case("deepseek-v3"), tmp_path / "quantised"
     assert main(["quantize", str(folder), str(target), "--scheme", scheme]) == 0
     source = SafetensorsWeights(target, read_model_config(target), None)

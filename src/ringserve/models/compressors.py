@@ -67,7 +67,10 @@ class Compressor(ABC):
     def _experts(self, stack: StoredTensor, name: str, transposed: bool) -> _Arrays: ...
 
     def _plain(self, tensor: StoredTensor, stored_as: str) -> _Arrays:
-        self._plain_matrices.append(stored_as)
+        # Transformers renames the parents of a multimodal model's layers as it loads them.
+        _, renamed, rest = stored_as.rpartition("language_model.")
+        ending = re.escape(rest.removeprefix("model."))
+        self._plain_matrices.append(rf"re:.*\.{ending}$" if renamed else stored_as)
         return {f"{stored_as}.weight": np.array(tensor.map(), order="C")}
 
 

@@ -21,6 +21,9 @@ _STACKED_PARTS = {
     "_blocks": "weight_packed",  # gpt-oss's MXFP4
     "_scales": "weight_scale",
 }
+_PROJECTION = re.compile(r"model\.layers\..*_proj(_\w+)?")
+# Gated DeltaNet's two gates are small, and latent attention would widen kv_b_proj again.
+_KEPT_IN_FLOATS = ("in_proj_a", "in_proj_b", "kv_b_proj")
 
 
 def canonical_name(name: str, family: Family) -> str:
@@ -50,8 +53,8 @@ def index_tensors(stored: Iterable[StoredTensor], model: ModelConfig) -> dict[st
 
 
 def is_projection(module: str) -> bool:
-    """Whether it is one of a layer's large matrices, and not a router or a head's decay."""
-    return bool(re.fullmatch(r"model\.layers\..*_proj(_(?![ab]$)\w+)?", module))
+    """Whether it is one of a layer's large matrices, which are worth quantising."""
+    return bool(_PROJECTION.fullmatch(module)) and not module.endswith(_KEPT_IN_FLOATS)
 
 
 def is_expert_stack(name: str) -> bool:

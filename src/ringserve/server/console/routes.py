@@ -53,7 +53,7 @@ class Controls(BaseModel):
     window: int = Field(default=DEFAULT_WINDOW, ge=1, le=MAX_DRAWN_WINDOW)
     streams: int = Field(default=1000, ge=1, le=MAX_STREAMS)
     stream_length: int = Field(default=Demand.stream_length, ge=1, le=MAX_STREAM_LENGTH)
-    quantization: Literal["none", "int8", "fp8", "compressed-tensors"] = "none"
+    quantization: Literal["none", "int4", "int8", "fp8", "compressed-tensors"] = "none"
     kv_cache_dtype: Literal["auto", "int8", "fp8", "bfloat16", "float16", "float32"] = "auto"
     node_price: str = Field(default="", max_length=100)
     running_cost: str = Field(default="", max_length=100)
