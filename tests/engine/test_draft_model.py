@@ -165,16 +165,20 @@ def test_a_draft_that_costs_too_much_is_only_tried_now_and_then(tiny_model, monk
 
 
 def test_costs_follow_the_measured_times():
+    def seconds(tokens):
+        return 0.040 + 0.002 * tokens + 0.020 * (tokens > 6)  # a seventh row starts a second tile
+
     rng, times, costs = random.Random(0), StepTimes(), DraftCosts()
-    for step in range(200):
-        tokens = rng.randint(1, 6)
-        times.observe(tokens, 5.0 if step == 100 else 0.040 + 0.004 * tokens)  # with one stall
+    for step in range(900):
+        tokens, pace = rng.randint(1, 8), 1 if step < 300 else 1.5
+        times.observe(tokens, 5.0 if step == 100 else pace * seconds(tokens))  # with one stall
         costs.observe_draft(0.006)
-        costs.observe_target(tokens, 2, 0.040 + 0.004 * tokens)
-    assert times.per_token == pytest.approx(0.004, rel=0.15)
-    tokens_per_second = 2 / (0.006 + 0.040 + 0.004 * 3.5)
-    expected = (0.006 * tokens_per_second, 0.004 * tokens_per_second)
-    assert costs.in_tokens(1, 1) == pytest.approx(expected, rel=0.15)
+        costs.observe_target(tokens, 2, seconds(tokens))
+    for tokens in range(1, 9):
+        assert times.seconds(tokens) == pytest.approx(1.5 * seconds(tokens), rel=0.01)
+    rate = 2 / (0.006 + 0.054)
+    assert costs.in_tokens(2, 1) == pytest.approx((0.006 * rate, 0.002 * rate), rel=0.15)
+    assert costs.in_tokens(6, 1)[1] == pytest.approx(0.022 * rate, rel=0.15)
 
 
 def test_acceptance_is_learned_for_each_level_of_confidence():

@@ -6,15 +6,15 @@ rate. A guess is worth its chance of being kept, so it pays when that chance is 
 
 import math
 from collections import deque
+from dataclasses import dataclass
 
 _CONFIDENCE_BINS = 5
 _FIRST_ACCEPTANCE = 0.7
 _ACCEPTANCE_WEIGHT = 1 / 24
-_TIME_WEIGHT = 1 / 32
 _RATE_WEIGHT = 1 / 16
-# Until steps of different sizes say otherwise, one more token is taken to lengthen a step by this
-# share. The belief counts as much as this variance in the steps' sizes.
-_FIRST_TOKEN_SHARE, _FIRST_VARIANCE = 0.05, 0.25
+_PACE_WEIGHT, _SIZE_WEIGHT = 1 / 4, 1 / 16
+_UNTIMED_GROWTH = 1.05  # of a step's time with each token, until that size has been timed
+_SIZE_MEMORY = 256  # steps after which a size that looked slow may be tried again
 
 
 class Acceptance:
@@ -22,8 +22,8 @@ class Acceptance:
 
     def __init__(self) -> None:
         self.mean = _FIRST_ACCEPTANCE
-        # A draft that is unsure is still right more often than it thinks.
-        self._rates = [0.25 + 0.75 * (i + 0.6) / _CONFIDENCE_BINS for i in range(_CONFIDENCE_BINS)]
+        # Until the sequence shows otherwise, a guess is right a little more often than it claims.
+        self._rates = [0.1 + 0.9 * (i + 0.6) / _CONFIDENCE_BINS for i in range(_CONFIDENCE_BINS)]
 
     def chance(self, logprob: float) -> float:
         return self._rates[_bin(logprob)]
@@ -37,33 +37,40 @@ def _bin(logprob: float) -> int:
     return min(int(math.exp(logprob) * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)
 
 
+@dataclass(slots=True)
+class _StepSize:
+    seconds: float
+    count: int = 1
+    last_seen: int = 0
+
+
 class StepTimes:
-    """A line through the times of the latest steps against their tokens, by least squares."""
+    """The time of a step, for each number of tokens.
+
+    It does not grow evenly: one token more than a kernel's tile holds can add 40%. The host's pace
+    and the depth of the context change all sizes alike, so every step corrects all of them.
+    """
 
     def __init__(self) -> None:
-        self._count = 0
-        self._tokens = self._seconds = 0.0  # the means
-        self._variance = self._covariance = 0.0
-
-    @property
-    def per_token(self) -> float:
-        belief = _FIRST_VARIANCE * _FIRST_TOKEN_SHARE * self._seconds
-        slope = (self._covariance + belief) / (self._variance + _FIRST_VARIANCE)
-        return min(max(slope, 0.0), self._seconds / max(self._tokens, 1))
+        self._sizes: dict[int, _StepSize] = {}
+        self._steps = 0
 
     def seconds(self, tokens: int) -> float:
-        return self._seconds + self.per_token * (tokens - self._tokens)
+        known = max((each for each in self._sizes if each <= tokens), default=min(self._sizes))
+        return self._sizes[known].seconds * _UNTIMED_GROWTH ** (tokens - known)
 
     def observe(self, tokens: int, seconds: float) -> None:
-        if self._count:  # one stall of the host must not tilt the line
-            seconds = min(seconds, 2 * max(self.seconds(tokens), self._seconds))
-        self._count += 1
-        weight = max(1 / self._count, _TIME_WEIGHT)
-        more, longer = tokens - self._tokens, seconds - self._seconds
-        self._tokens += weight * more
-        self._seconds += weight * longer
-        self._variance = (1 - weight) * (self._variance + weight * more * more)
-        self._covariance = (1 - weight) * (self._covariance + weight * more * longer)
+        expected = self.seconds(tokens) if self._sizes else seconds
+        seconds = min(seconds, 2 * expected)  # a stall of the host says little
+        size = self._sizes.setdefault(tokens, _StepSize(expected))
+        self._steps = size.last_seen = self._steps + 1
+        size.count += 1
+        size.seconds += max(1 / size.count, _SIZE_WEIGHT) * (seconds - size.seconds)
+        pace = 1 + _PACE_WEIGHT * (seconds / size.seconds - 1)
+        for key, each in list(self._sizes.items()):
+            each.seconds *= pace
+            if each.last_seen <= self._steps - _SIZE_MEMORY:
+                del self._sizes[key]
 
 
 class DraftCosts:
@@ -75,11 +82,13 @@ class DraftCosts:
         self._tokens = self._seconds = 0.0  # the means of a round
 
     def in_tokens(self, step_tokens: int, sequences: int) -> tuple[float, float]:
-        """The costs of one draft step and of verifying one guess, beside a step of this size."""
+        """The costs of one draft step, and of verifying one more guess in a step of this size."""
         if not self._seconds:
             return 0.0, 0.0
-        rate = max(self._tokens / self._seconds, sequences / self._target.seconds(step_tokens))
-        return rate * min(self._draft_steps, default=0.0), rate * self._target.per_token
+        seconds = self._target.seconds(step_tokens)
+        longer = max(0.0, self._target.seconds(step_tokens + 1) - seconds)
+        rate = max(self._tokens / self._seconds, sequences / seconds)
+        return rate * min(self._draft_steps, default=0.0), rate * longer
 
     def observe_draft(self, seconds: float) -> None:
         self._draft_steps.append(seconds)

@@ -101,8 +101,7 @@ class DraftModelProposer:
             return
         self.caches.release_ended()
         step_tokens = sum(each.end - each.start for each in batch)
-        step_cost, guess_cost = self._costs.in_tokens(step_tokens, len(sampling))
-        chosen, is_trial = self._choose(sampling, step_cost, guess_cost)
+        chosen, is_trial = self._choose(sampling, step_tokens)
         self.is_drafting = bool(chosen)
         # The first token of a reply does not wait for a draft.
         targets = [each for each in chosen[:room] if each.task.sampler.num_sampled]
@@ -111,7 +110,7 @@ class DraftModelProposer:
             pairs = zip(targets, self.caches.follow(targets), strict=True)
             drafts = [Draft(target, cache, most) for target, cache in pairs]
             self._drafts.update(zip(targets, drafts, strict=True))
-            self._extend(drafts, step_cost, guess_cost, is_trial)
+            self._extend(drafts, step_tokens, len(sampling), is_trial)
 
     def observe(self, batch: list[ScheduledSequence], began: float, ended: float) -> None:
         """Learn from a step of the target, once its tokens have been delivered."""
@@ -138,36 +137,35 @@ class DraftModelProposer:
             self.runner.execute(Step(self.caches.scheduler.pool.take_edits()))
             self.runner.wipe_scratch()
 
-    def _choose(
-        self, sampling: list[Sequence], step_cost: float, guess_cost: float
-    ) -> tuple[list[Sequence], bool]:
+    def _choose(self, sampling: list[Sequence], step_tokens: int) -> tuple[list[Sequence], bool]:
         """The sequences to draft for, and whether that is only a trial."""
-        caches, gains = self.caches, {}
+        caches, worths = self.caches, {}
         for target in sampling:
             left = target.task.sampler.tokens_left - 1
             if left > 0 and caches.missing(target) <= CATCH_UP_PER_TOKEN * left:
                 cache = caches.get(target)
-                gains[target] = (cache.acceptance if cache else _UNTRIED).mean - guess_cost
+                worths[target] = (cache.acceptance if cache else _UNTRIED).mean
                 if cache is None and len(sampling) == 1:  # on an idle server, every reply tries
                     self._steps_without_draft = TRIAL_INTERVAL
-        chosen = _worth_a_step(gains, step_cost)
-        if not chosen and gains and self._steps_without_draft >= TRIAL_INTERVAL:
-            return [min(gains, key=caches.missing)], True
+        chosen = _worth_a_step(worths, *self._costs.in_tokens(step_tokens, len(sampling)))
+        if not chosen and worths and self._steps_without_draft >= TRIAL_INTERVAL:
+            return [min(worths, key=caches.missing)], True
         return chosen, False
 
-    def _extend(
-        self, drafts: list[Draft], step_cost: float, guess_cost: float, is_trial: bool
-    ) -> None:
+    def _extend(self, drafts: list[Draft], step_tokens: int, sampling: int, is_trial: bool) -> None:
+        def costs() -> tuple[float, float]:
+            guessed = sum(len(draft.target.draft) for draft in drafts)
+            return self._costs.in_tokens(step_tokens + guessed, sampling)
+
         growing = {draft.cache.sequence: draft for draft in drafts}
         while growing:
-            guesses, gains = self._step(growing), {}
+            guesses, worths = self._step(growing), {}
             for sequence, draft in growing.items():
                 sequence.paused = True
-                if sequence in guesses and draft.add(
-                    guesses[sequence], guess_cost * (not is_trial)
-                ):
-                    gains[sequence] = draft.chance * draft.cache.acceptance.mean - guess_cost
-            growing = {each: growing[each] for each in _worth_a_step(gains, step_cost)}
+                least_chance = 0.0 if is_trial else costs()[1]
+                if sequence in guesses and draft.add(guesses[sequence], least_chance):
+                    worths[sequence] = draft.chance * draft.cache.acceptance.mean
+            growing = {each: growing[each] for each in _worth_a_step(worths, *costs())}
             for sequence in growing:
                 sequence.append(guesses[sequence].token_id)
                 sequence.paused = False
@@ -192,7 +190,9 @@ class DraftModelProposer:
         return dict(zip(guessing, result.tokens, strict=True))
 
 
-def _worth_a_step(gains: dict[Sequence, float], step_cost: float) -> list[Sequence]:
-    """The sequences that gain by one more guess, if together they pay for the step."""
-    gaining = [sequence for sequence, gain in gains.items() if gain > 0]
-    return gaining if sum(map(gains.__getitem__, gaining)) > step_cost else []
+def _worth_a_step(
+    worths: dict[Sequence, float], step_cost: float, guess_cost: float
+) -> list[Sequence]:
+    """The sequences whose next guess is worth verifying, if together they pay for a draft step."""
+    gains = {each: worth - guess_cost for each, worth in worths.items() if worth > guess_cost}
+    return list(gains) if sum(gains.values()) > step_cost else []
