@@ -84,7 +84,7 @@ nb::object to_memoryview(Rows rows, int count) {
   return nb::steal(view);
 }
 
-Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups,
+Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups, nb::tuple state,
                  nb::tuple logits_requests, nb::tuple results) {
   Step step;
   step.token_ids = borrowed.view<const int32_t>(token_ids);
@@ -95,6 +95,7 @@ Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups,
     borrowed.unpack(arrays, group.slots, group.chunks, group.segments, group.blocks, group.rope);
     group.rotary_size = nb::cast<int64_t>(arrays[5]);
   }
+  borrowed.unpack(state, step.state_runs, step.state_blocks);
   borrowed.unpack(logits_requests, step.logits_requests, step.allowed, step.bias_ids,
                   step.bias_values, step.seen_ids, step.seen_counts);
   borrowed.unpack(results, step.result_ids, step.result_logprobs, step.ranks, step.attention);
@@ -104,10 +105,10 @@ Step borrow_step(Borrowed& borrowed, nb::handle token_ids, nb::list groups,
 // Holds a launched step's arrays until the step has run, even if nobody asks for its results.
 class Pending {
  public:
-  Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups,
+  Pending(SharedExecutor& executor, nb::handle token_ids, nb::list groups, nb::tuple state,
           nb::tuple logits_requests, nb::tuple results, nb::handle previous_ids)
       : executor_(executor) {
-    launch_.step = borrow_step(borrowed_, token_ids, groups, logits_requests, results);
+    launch_.step = borrow_step(borrowed_, token_ids, groups, state, logits_requests, results);
     launch_.step.previous_ids = borrowed_.view<const int32_t>(previous_ids);
     executor_.access_queue()->launch(launch_);
   }
@@ -128,10 +129,10 @@ class Pending {
   bool finished_ = false;
 };
 
-void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple logits_requests,
-         nb::tuple results, nb::handle exchange) {
+void run(SharedExecutor& self, nb::handle token_ids, nb::list groups, nb::tuple state,
+         nb::tuple logits_requests, nb::tuple results, nb::handle exchange) {
   Borrowed borrowed;
-  const Step step = borrow_step(borrowed, token_ids, groups, logits_requests, results);
+  const Step step = borrow_step(borrowed, token_ids, groups, state, logits_requests, results);
   self.access()->run(step, [&](int link, int rows, Rows source, Rows target) {
     const nb::gil_scoped_acquire acquire;
     exchange(link, rows, to_memoryview(source, rows), to_memoryview(target, rows));
@@ -202,6 +203,11 @@ void bind_executor(nb::module_& module) {
       .def("copy_slots",
            [](Self& self, const std::vector<int64_t>& sources, const std::vector<int64_t>& targets,
               int group) { self.access()->cache().copy_slots(sources, targets, group); })
+      .def(
+          "copy_blocks",
+          [](Self& self, const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) {
+            self.access()->cache().copy_blocks(sources, targets);
+          })
       .def("read_blocks",
            [](Self& self, const std::vector<int64_t>& blocks) {
              const auto bytes = self.access()->cache().read_blocks(blocks);
@@ -237,7 +243,8 @@ NB_MODULE(_native, module) {
   module.def("wipe_stack", [] { wipe_stack(512 << 10); });
   bind_executor(module);
   nb::class_<Pending>(module, "Pending")
-      .def(nb::init<SharedExecutor&, nb::handle, nb::list, nb::tuple, nb::tuple, nb::handle>(),
+      .def(nb::init<SharedExecutor&, nb::handle, nb::list, nb::tuple, nb::tuple, nb::tuple,
+                    nb::handle>(),
            nb::keep_alive<1, 2>())
       .def("finish", &Pending::finish);
 }

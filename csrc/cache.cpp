@@ -75,17 +75,63 @@ Cache::Cache(const FormatKernels& format, int num_blocks, int block_size,
   }
 }
 
+// The contiguous bytes of a block from `offset` on.
+Cache::Run Cache::run_at(int64_t block, size_t offset) const {
+  const CacheView& view = views_[0];
+  const size_t size = view.slab_blocks == 1 ? view.block_bytes : view.part_bytes;
+  const size_t within = offset % size;
+  return {view.data + view.block_offset(int(block)) + (offset - within) * view.slab_blocks + within,
+          size - within};
+}
+
 // Calls visit(address, bytes) for each contiguous run of the blocks, whichever group holds them.
 template <class Visit>
 void Cache::for_each_run(std::span<const int64_t> blocks, Visit visit) const {
   require_below(blocks, num_blocks_, "a block id lies outside the pool");
-  const CacheView& view = views_[0];
-  const size_t run = view.slab_blocks == 1 ? view.block_bytes : view.part_bytes;
   for (const int64_t block : blocks) {
-    for (size_t done = 0; done < view.block_bytes; done += run) {
-      visit(view.data + view.block_offset(int(block)) + done * view.slab_blocks, run);
+    for (size_t done = 0; done < views_[0].block_bytes;) {
+      const Run run = run_at(block, done);
+      visit(run.data, run.bytes);
+      done += run.bytes;
     }
   }
+}
+
+// Calls visit(address, floats done, bytes) for each contiguous run of some of a state's floats.
+template <class Visit>
+void Cache::for_each_state_run(const int32_t* blocks, size_t first, size_t count,
+                               Visit visit) const {
+  const size_t block_bytes = views_[0].block_bytes;
+  for (size_t done = 0; done < count;) {
+    const size_t offset = (first + done) * sizeof(float);
+    const Run run = run_at(blocks[offset / block_bytes], offset % block_bytes);
+    const size_t floats = std::min(run.bytes / sizeof(float), count - done);
+    visit(run.data, done, floats * sizeof(float));
+    done += floats;
+  }
+}
+
+void Cache::read_state(const int32_t* blocks, size_t first, std::span<float> target) const {
+  for_each_state_run(blocks, first, target.size(), [&](std::byte* run, size_t done, size_t size) {
+    std::memcpy(target.data() + done, run, size);
+  });
+}
+
+void Cache::write_state(const int32_t* blocks, size_t first, std::span<const float> source) {
+  for_each_state_run(blocks, first, source.size(), [&](std::byte* run, size_t done, size_t size) {
+    std::memcpy(run, source.data() + done, size);
+  });
+}
+
+void Cache::copy_blocks(std::span<const int64_t> sources, std::span<const int64_t> targets) {
+  require(sources.size() == targets.size(), "a copy needs one target for each source");
+  require_below(targets, num_blocks_, "a block id lies outside the pool");
+  size_t done = 0;
+  const size_t block_bytes = views_[0].block_bytes;
+  for_each_run(sources, [&](std::byte* run, size_t size) {
+    std::memmove(run_at(targets[done / block_bytes], done % block_bytes).data, run, size);
+    done += size;
+  });
 }
 
 void Cache::zero_blocks(std::span<const int64_t> blocks) {

@@ -72,10 +72,23 @@ class Cache {
 
   void zero_blocks(std::span<const int64_t> blocks);
   void copy_slots(std::span<const int64_t> sources, std::span<const int64_t> targets, int group);
+  void copy_blocks(std::span<const int64_t> sources, std::span<const int64_t> targets);
   std::vector<std::byte> read_blocks(std::span<const int64_t> blocks) const;
   void write_blocks(std::span<const int64_t> blocks, std::span<const std::byte> bytes);
 
+  // A recurrent state is its blocks' bytes in order, as floats. The caller has checked the blocks.
+  void read_state(const int32_t* blocks, size_t first, std::span<float> target) const;
+  void write_state(const int32_t* blocks, size_t first, std::span<const float> source);
+
  private:
+  struct Run {
+    std::byte* data;
+    size_t bytes;
+  };
+
+  Run run_at(int64_t block, size_t offset) const;
+  template <class Visit>
+  void for_each_state_run(const int32_t* blocks, size_t first, size_t count, Visit visit) const;
   template <class Visit>
   void for_each_run(std::span<const int64_t> blocks, Visit visit) const;
   void copy_token(const CacheView& view, HeadBlock source, int from, HeadBlock target,

@@ -22,6 +22,7 @@ add_library(ringserve_core STATIC
   ${csrc}/int4.cpp
   ${csrc}/memory.cpp
   ${csrc}/placement.cpp
+  ${csrc}/recurrent.cpp
   ${csrc}/stack.cpp
   ${csrc}/step.cpp
   ${csrc}/thread_pool.cpp)

@@ -126,6 +126,7 @@ void Executor::set_plan(std::span<const Operation> plan) {
   };
   plan_.clear();
   limits_.embedding_rows = limits_.vocab_size = limits_.num_groups = 0;
+  limits_.state_blocks = limits_.max_lag = 0;
   thread_scratch_bytes_ = kAttentionWorkerBytes;
   for (const Matrix& matrix : matrices_) {
     thread_scratch_bytes_ =
@@ -149,6 +150,14 @@ void Executor::set_plan(std::span<const Operation> plan) {
       const int table_rows = matrices_.at(op.weight).outputs;
       limits_.embedding_rows =
           limits_.embedding_rows ? std::min(limits_.embedding_rows, table_rows) : table_rows;
+    } else if (op.kind == Kind::kRecurrent) {
+      const StateSpec& spec = op.recurrent.spec;
+      const size_t end = (op.recurrent.layer + 1) * spec.layer_floats() * sizeof(float);
+      const size_t block_bytes = cache().views()[0].block_bytes;
+      require(block_bytes > 0, "a state needs blocks that hold something");
+      limits_.state_blocks = std::max<int64_t>(limits_.state_blocks, (end - 1) / block_bytes + 1);
+      limits_.max_lag = spec.max_lag();
+      thread_scratch_bytes_ = std::max(thread_scratch_bytes_, spec.scratch_bytes());
     } else if (op.kind == Kind::kSample) {
       limits_.vocab_size = int(op.input_width);
     } else if (op.kind == Kind::kRopeStore || op.kind == Kind::kAttention) {
@@ -214,6 +223,9 @@ void Executor::run(const Step& step, const LinkCallback& exchange) {
         break;
       case Kind::kAttention:
         attention(op, step, rows);
+        break;
+      case Kind::kRecurrent:
+        recurrent(op, step, rows);
         break;
       case Kind::kSelectRows:
         select_rows(op, step, rows);
@@ -459,6 +471,34 @@ void Executor::attention(const Operation& op, const Step& step, int rows) {
   });
   pool_.for_each(int(schedule.probes().size()),
                  [&](int probe, int) { kernels_.add_probe_mass(layer, schedule.probes()[probe]); });
+  pack(op, rows);
+}
+
+void Executor::recurrent(const Operation& op, const Step& step, int rows) {
+  const RecurrentParameters& given = op.recurrent;
+  const Recurrent layer{
+      .spec = given.spec,
+      .index = given.layer,
+      .cache = &*cache_,
+      .blocks = step.state_blocks.data(),
+      .conv = vector(given.conv),
+      .conv_bias = vector(given.conv_bias),
+      .decay_rates = vector(given.decay_rates),
+      .decay_bias = vector(given.decay_bias),
+      .norm = vector(given.norm),
+      .norm_eps = float(op.eps),
+      .input = floats(op.input, rows, op.input_width),
+      .gates = floats(op.operand, rows, 2 * given.spec.value_heads),
+      .output = floats(op.output, rows, op.output_width),
+  };
+  const int runs = int(step.state_runs.size()), heads = int(layer.spec.value_heads);
+  const int tasks = heads ? heads : divide_up(int(layer.spec.channels), kConvChannels);
+  const auto kernel = heads ? kernels_.delta_net : kernels_.short_conv;
+  pool_.for_each(runs * tasks, [&](int task, int thread) {
+    kernel(layer, step.state_runs[task / tasks], task % tasks,
+           reinterpret_cast<float*>(thread_scratch(thread)));
+  });
+  pool_.for_each(runs, [&](int run, int) { layer.write_log(step.state_runs[run]); });
   pack(op, rows);
 }
 

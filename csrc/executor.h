@@ -70,6 +70,7 @@ class Executor {
   void experts(const Operation& op, int rows);
   void rope_store(const Operation& op, const Step& step, int rows);
   void attention(const Operation& op, const Step& step, int rows);
+  void recurrent(const Operation& op, const Step& step, int rows);
   void select_rows(const Operation& op, const Step& step, int rows);
   void sample(const Operation& op, const Step& step, int rows);
   void call_link(const Operation& op, const LinkCallback& exchange, int rows);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention_schedule.h"
+#include "recurrent.h"
 #include "step.h"
 
 namespace ringserve {
@@ -45,7 +46,7 @@ struct Int4Row {
   uint8_t* zero_points;
 };
 
-enum class Activation : int64_t { kSilu, kGeluTanh, kClampedSwiglu };
+enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu };
 
 // How a gate's value and its up projection's are combined.
 struct Gating {
@@ -135,6 +136,9 @@ struct KernelSet {
   void (*rms_norm)(const float* source, const float* weight, int width, float eps, float* target);
   void (*merge_spans)(const Attention& layer, const QueryBlock& block, int kv_head);
   void (*add_probe_mass)(const Attention& layer, const Probe& probe);
+  // A task is kConvChannels of a run's channels, or one of its value heads.
+  void (*short_conv)(const Recurrent& layer, const StateRun& run, int task, float* scratch);
+  void (*delta_net)(const Recurrent& layer, const StateRun& run, int task, float* scratch);
   // `scratch` holds three rows of logits.
   void (*sample)(const Sampling& sampling, int request, float* scratch);
   void (*quantize_int4)(const Int4Row& row);

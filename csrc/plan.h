@@ -20,6 +20,7 @@ enum class Kind : int64_t {
   kRoute,
   kExperts,     // its `weight` is the first of two matrices for each expert
   kHeadLinear,  // its `weight` is the first of one matrix for each head
+  kRecurrent,   // DeltaNet if it has gates as its `operand`, and else a short convolution
 };
 
 // ringserve.backends.protocol.AttentionLayer says what these mean.
@@ -33,6 +34,12 @@ struct AttentionParameters {
 struct RouterParameters {
   int64_t num_experts, top_k, sigmoid, renormalize, num_groups, top_groups, group_experts;
   int64_t selection_bias, expert_scales;
+};
+
+// And ringserve.backends.protocol.RecurrentLayer these.
+struct RecurrentParameters {
+  StateSpec spec;
+  int64_t layer, conv, conv_bias, decay_rates, decay_bias, norm;
 };
 
 // Buffers and weights are named by index, and -1 means none.
@@ -51,6 +58,7 @@ struct Operation {
   Gating gating;
   AttentionParameters attention;
   RouterParameters router;
+  RecurrentParameters recurrent;
 };
 
 }  // namespace ringserve

@@ -69,6 +69,23 @@ void validate_group(const GroupBatch& group, size_t num_tokens, int head_size,
   require(next_row == int64_t(num_tokens), "the chunks must cover the step's tokens in order");
 }
 
+void validate_state(const Step& step, const StepLimits& limits) {
+  require(all_below(step.state_blocks, limits.num_blocks), "a block id lies outside the pool");
+  int64_t next_row = 0;
+  for (const StateRun& run : step.state_runs) {
+    require(run.first_row == next_row && is_slice(next_row, run.num_tokens, step.token_ids.size()),
+            "the states' runs must cover the step's tokens in order");
+    next_row += run.num_tokens;
+    require(is_slice(run.first_block, limits.state_blocks, step.state_blocks.size()),
+            "a state's block table lies outside the step's");
+    require(0 <= run.lag && run.lag <= limits.max_lag && run.lag <= run.position &&
+                run.position <= kMaxPosition && is_slice(0, run.advance, run.lag + run.num_tokens),
+            "a state's positions are out of range");
+  }
+  require(next_row == int64_t(step.token_ids.size()),
+          "the states' runs must cover the step's tokens in order");
+}
+
 void validate_probes(const Step& step) {
   int64_t keys = 0;
   for (const Chunk& chunk : step.groups[0].chunks) {
@@ -132,6 +149,7 @@ void validate(const Step& step, const StepLimits& limits) {
     validate_group(step.groups[g], step.token_ids.size(), limits.head_sizes[g], limits);
   }
   if (limits.num_groups > 0) validate_probes(step);
+  if (limits.state_blocks > 0) validate_state(step, limits);
   validate_logits_requests(step, limits);
 }
 

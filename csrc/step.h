@@ -27,6 +27,10 @@ struct GroupBatch {
   int64_t rotary_size;
 };
 
+struct StateRun {
+  int64_t first_row, num_tokens, position, lag, advance, first_block;
+};
+
 // A LogitsRequest with its SamplingMetadata. Written by ringserve/backends/cpu/logits_requests.py.
 struct LogitsRequest {
   int64_t row, target;
@@ -44,6 +48,8 @@ struct Step {
   std::span<const int32_t> token_ids;
   std::span<const int32_t> previous_ids;  // the result_ids of the step before
   std::vector<GroupBatch> groups;
+  std::span<const StateRun> state_runs;
+  std::span<const int32_t> state_blocks;
   std::span<const LogitsRequest> logits_requests;
   // The arrays of all requests' sampling metadata, concatenated.
   std::span<const uint32_t> allowed;
@@ -68,7 +74,8 @@ struct StepLimits {
   int max_tokens, max_logits_requests;
   int embedding_rows, vocab_size;  // 0 in a plan that does not embed, or does not sample
   int num_groups, num_blocks, block_size;
-  std::vector<int> head_sizes;  // for each layer group
+  int64_t state_blocks, max_lag;  // 0 in a plan without recurrent layers
+  std::vector<int> head_sizes;    // for each layer group
 };
 
 // Throws std::invalid_argument unless every index in the step stays inside its array.

@@ -9,6 +9,7 @@
 #include "kernels/four_bit.h"
 #include "kernels/int4_search.h"
 #include "kernels/matmul.h"
+#include "kernels/recurrent.h"
 #include "kernels/routing.h"
 #include "kernels/rows.h"
 #include "kernels/sample.h"
@@ -74,6 +75,8 @@ extern constinit const KernelSet kKernels{
     .rms_norm = rms_norm,
     .merge_spans = merge_spans,
     .add_probe_mass = add_probe_mass,
+    .short_conv = short_conv,
+    .delta_net = delta_net,
     .sample = sample,
     .quantize_int4 = quantize_int4,
     .read_memory = read_memory,

@@ -35,6 +35,7 @@ inline Floats gate(Floats x, Floats up, const Gating& gating) {
     constexpr float kTwiceRootOfTwoOverPi = 1.59576912161f;
     return times_sigmoid(x, fma(x * x * 0.044715f, x, x) * kTwiceRootOfTwoOverPi) * up;
   }
+  if (gating.activation == Activation::kSigmoid) return times_sigmoid(up, x);
   const Floats limit = splat(gating.limit);
   x = min(limit, x);
   return times_sigmoid(x, x * gating.alpha) * (max(-limit, min(limit, up)) + 1.0f);

@@ -80,6 +80,10 @@ class EngineConfig:
     seed: int | None = None  # makes the seeds of unseeded requests repeat from run to run
     use_tqdm_on_load: bool = True  # progress bars, under vLLM's name for the switch
 
+    @property
+    def max_draft_tokens(self) -> int:
+        return int((self.speculative_config or {}).get("num_speculative_tokens") or 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class KvCacheSpec:
@@ -114,6 +118,44 @@ class KvCacheSpec:
         return self.num_layers * self.num_kv_heads * head_bytes
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateSpec:
+    """What the recurrent layers keep for each sequence, in float32, in blocks of the pool.
+
+    Each layer has a log of its latest inputs, with position p in row p % log_rows. A DeltaNet layer
+    also has a [key_size, value_size] matrix for each value head, which may be `lag` tokens behind.
+    """
+
+    num_layers: int
+    channels: int  # of the convolution
+    taps: int
+    lag: int  # the most tokens that can be taken back without a snapshot
+    key_heads: int = 0
+    value_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+    @property
+    def log_rows(self) -> int:
+        return self.taps - 1 + self.lag
+
+    @property
+    def log_width(self) -> int:
+        return self.channels + 2 * self.value_heads
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.value_heads * self.key_size * self.value_size
+
+    @property
+    def layer_floats(self) -> int:
+        return self.log_rows * self.log_width + self.matrix_floats
+
+    @property
+    def num_bytes(self) -> int:
+        return 4 * self.num_layers * self.layer_floats
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """The shape of the KV cache.
@@ -126,6 +168,8 @@ class CacheLayout:
     groups: tuple[KvCacheSpec, ...]
     block_size: int
     dtype: CacheDtype
+    state: StateSpec | None = None
+    state_blocks: int = 0  # that one state takes; the same on every rank
 
     @cached_property
     def group_windows(self) -> tuple[int | None, ...]:

@@ -32,6 +32,16 @@ class Segment:
 
 
 @dataclass(slots=True)
+class StateRun:
+    """All of a sequence's tokens in a step, as its recurrent layers take them."""
+
+    blocks: "array[int]"  # int32: its state
+    num_tokens: int
+    lag: int  # the matrices lack this many tokens before the run, which are replayed from the log
+    advance: int  # they are stored after this many tokens, counting the replayed ones
+
+
+@dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. A step may hold several chunks of a sequence.
 
@@ -47,6 +57,7 @@ class Chunk:
     segments: list[list[Segment]]  # for each layer group, oldest first
     long_rope: bool = False  # use the long factors of a longrope model
     probe: bool = False  # report where the last token's attention went
+    state: StateRun | None = None  # in a hybrid model, on the sequence's first chunk of the step
 
 
 @dataclass(slots=True)
@@ -95,7 +106,15 @@ class CopySlots:
     group: int = 0  # the layer group whose blocks hold the slots
 
 
-CacheEdit = ZeroBlocks | CopySlots
+@dataclass(slots=True)
+class CopyBlocks:
+    """Copy whole blocks, byte for byte. No block is both a source and a target."""
+
+    sources: list[int]
+    targets: list[int]
+
+
+CacheEdit = ZeroBlocks | CopySlots | CopyBlocks
 
 
 @dataclass(slots=True)

@@ -25,15 +25,19 @@ def saying(stream, thought, answer, **fields):
     return stream.generate(None, structured_outputs=form, **fields)
 
 
-@pytest.fixture
-def chat(engine, monkeypatch):
-    """A stream whose replies are forced to the letter, reasoning and all."""
+def forcing_replies(engine, monkeypatch):
     plan_reply = engine.inputs.plan_reply
 
     def forcing(prompt, structured_outputs, **fields):
         return replace(plan_reply(prompt, **fields), structured_outputs=structured_outputs)
 
     monkeypatch.setattr(engine.inputs, "plan_reply", forcing)
+
+
+@pytest.fixture
+def chat(engine, monkeypatch):
+    """A stream whose replies are forced to the letter, reasoning and all."""
+    forcing_replies(engine, monkeypatch)
     return lambda **options: Driver(engine, format="chat", **options)
 
 
@@ -41,7 +45,7 @@ def assert_holds(engine, stream, messages, tools=None):
     """The stream, which ends with a user's text, scores more text as that conversation does."""
     ids = engine.tokenizer.chat_template.encode(messages, tools=tools).token_ids
     ending = engine.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n", allow_markers=True)
-    with Driver(engine, window=1024) as whole:
+    with Driver(engine, window=2048) as whole:
         whole.do("append", token_ids=ids[: -len(ending)])
         assert stream.stream.position == whole.stream.position
         assert stream.score(PROBE) == whole.score(PROBE)

@@ -36,6 +36,15 @@ def _llama(**scaling):
     return {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": scaling}
 
 
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+
 CASES = {
     "llama2": {"model_type": "llama", "num_key_value_heads": 4},
     "llama-bias-tied": {"model_type": "llama", "attention_bias": True, "tie_word_embeddings": True},
@@ -177,6 +186,36 @@ CASES = {
         "use_qk_norm": True,
         "rope_scaling": _YARN | {"type": "deepseek_yarn", "mscale_all_dim": 1.0},
     },
+    "qwen3.5": {"model_type": "qwen3_5_text", **_DELTA_NET, "full_attention_interval": 3},
+    "qwen3.5-moe": {
+        "model_type": "qwen3_5_moe_text",
+        **_DELTA_NET,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_conv_kernel_dim": 3,
+        "attention_bias": True,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "block_ff_dim": 130,
+        "block_multiple_of": 32,
+        "norm_eps": 0.01,
+        "conv_bias": True,
+    },
+    "lfm2-moe": {
+        "model_type": "lfm2_moe",
+        **_SIGMOID,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_L_cache": 4,
+        "num_dense_layers": 1,
+        "num_experts": 8,
+        "routed_scaling_factor": 1.5,
+    },
     "gpt-oss": {
         "model_type": "gpt_oss",
         "intermediate_size": 64,  # as wide as the model, as in the real ones
@@ -199,6 +238,7 @@ MULTIMODAL = {
     "gemma4": (GEMMA4, _TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
     "mistral3": (CASES["ministral3"], _TOWER | {"model_type": "pixtral"}),
     "qwen2_5_vl": (_QWEN_TEXT, _QWEN_TOWER),
+    "qwen3_5": (_DELTA_NET | {"full_attention_interval": 2}, _QWEN_TOWER),
     "qwen3_vl": (_QWEN_TEXT, _QWEN_TOWER),
     "qwen3_vl_moe": (_QWEN_TEXT | {"num_experts": 8, "moe_intermediate_size": 32}, _QWEN_TOWER),
 }

@@ -8,7 +8,7 @@ import pytest
 from ringserve.config import EngineConfig
 from ringserve.errors import StartupError
 from ringserve.execution.runner import Runner
-from ringserve.step import Chunk, LogitsRequest, Segment, Step
+from ringserve.step import Chunk, LogitsRequest, Segment, StateRun, Step
 
 
 def load(folder, **flags):
@@ -17,10 +17,14 @@ def load(folder, **flags):
 
 def scores(runner):
     groups = len(runner.layout.group_windows)
-    runner.allocate(groups)
+    blocks = range(groups, groups + runner.layout.state_blocks)
+    runner.allocate(blocks.stop)
+    state = StateRun(array("i", blocks), 4, 0, 4) if blocks else None
     segments = [[Segment(array("i", [group]), 0, 4, 0)] for group in range(groups)]
     logits_requests = [LogitsRequest(row, target=9, logprobs=0) for row in range(4)]
-    result = runner.execute(Step([], [Chunk([5, 6, 7, 8], 0, segments)], logits_requests))
+    result = runner.execute(
+        Step([], [Chunk([5, 6, 7, 8], 0, segments, state=state)], logits_requests)
+    )
     return [token.logprob for token in result.tokens]
 
 

@@ -14,6 +14,7 @@ from ringserve.errors import StartupError
 from ringserve.models.config import read_model_config
 from ringserve.models.families import FAMILIES, TEXT_MODELS
 from ringserve.models.parameters import Parameters
+from ringserve.models.recurrent_config import RecurrentConfig
 from tests.models.families import CASES, save_tiny
 from tests.models.loading import edit, load, refusal, scores
 from tests.support.checkpoints import SHARED_DATA, TINY, shared_file
@@ -54,15 +55,17 @@ def assert_same_as_transformers(folder):
     head = model.get_output_embeddings().weight
     assert ours.tied_embeddings == (head is decoder.embed_tokens.weight)
     expected = sum(p.numel() for p in matrices) + head.numel() * (not ours.tied_embeddings)
-    repeated = [each.attention for each in ours.layers if each.attention.keys_as_values]
+    repeated = [each.mixer for each in ours.layers if getattr(each.mixer, "keys_as_values", 0)]
     expected += sum(each.num_kv_heads * each.head_size * ours.hidden_size for each in repeated)
     assert Parameters.of(ours).total == expected
-    assert ours.norm_eps == decoder.config.rms_norm_eps
+    assert ours.norm_eps == (getattr(decoder.config, "norm_eps", 0) or decoder.config.rms_norm_eps)
 
     renormalizes = ours.model_type != "deepseek_v2"  # where the router has no such switch
     rotary = type(decoder.rotary_emb)(decoder.config)
     for number, (layer, theirs) in enumerate(zip(ours.layers, decoder.layers, strict=True)):
-        attention = layer.attention
+        assert isinstance(layer.mixer, RecurrentConfig) != hasattr(theirs, "self_attn")
+        if isinstance(attention := layer.mixer, RecurrentConfig):
+            continue
         kind = "" if hasattr(rotary, "inv_freq") else f"{decoder.config.layer_types[number]}_"
         frequencies = getattr(rotary, f"{kind}inv_freq").numpy()
         assert np.allclose(attention.rope.frequencies, frequencies, rtol=1e-5, atol=0)
@@ -88,7 +91,16 @@ def test_a_published_config_means_what_it_does_to_transformers(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    ["sarvam_moe", "sarvam_mla", "deepseek_v3", "param2moe", "smollm3", "gemma4_text", "gpt_oss"],
+    [
+        "sarvam_moe",
+        "sarvam_mla",
+        "deepseek_v3",
+        "param2moe",
+        "smollm3",
+        "gemma4_text",
+        "gpt_oss",
+        "lfm2",
+    ],
 )
 def test_a_familys_default_shape_means_what_it_does_to_transformers(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
@@ -123,7 +135,16 @@ def test_the_planner_counts_active_parameters(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["glm4-moe", "deepseek-v2", "gpt-oss", "gemma4-experts", "gemma4-per-layer"]
+    "name",
+    [
+        "glm4-moe",
+        "deepseek-v2",
+        "gpt-oss",
+        "gemma4-experts",
+        "gemma4-per-layer",
+        "qwen3.5-moe",
+        "lfm2",
+    ],
 )
 def test_any_value_under_any_key_is_read_or_refused(tmp_path, name):
     config, refused = TINY | CASES[name], 0

@@ -17,7 +17,7 @@ from ringserve.execution.ranks.rank import choose_links
 from ringserve.execution.rope_table import RopeTable
 from ringserve.execution.worker import Checkpoint, Worker
 from ringserve.models.sharding import plan_shards
-from ringserve.step import Chunk, LogitsRequest, Segment, Step
+from ringserve.step import Chunk, LogitsRequest, Segment, StateRun, Step
 from tests.models.families import CASES, save_tiny
 from tests.models.fp8_checkpoints import SHAPE, write_fp8_method
 from tests.support.checkpoints import tiny_checkpoint
@@ -73,12 +73,14 @@ def run(folder, size=1, depth=1, **flags):
     stages = [Stage(shards[:size]) for _ in range(depth)]
     segments = [[Segment(array("i", [block]), 0, 30, 0)] for block in range(len(groups))]
     logits_requests = [LogitsRequest(row, None, token, 0) for row, token in enumerate(TOKENS[1:])]
+    num_blocks = len(groups) + checkpoint.layout.state_blocks
+    state = checkpoint.layout.state and StateRun(array("i", range(1, num_blocks)), 30, 0, 30)
 
     def rank(number):
         peers = choose_links(ThreadLinks(stages, shards[number]), shards, number)
         worker = Worker(config, checkpoint, shards[number], connect=lambda device: peers)
-        worker.allocate(len(groups))
-        step = Step([], [Chunk(TOKENS[:-1], 0, segments, probe=True)], logits_requests)
+        worker.allocate(num_blocks)
+        step = Step([], [Chunk(TOKENS[:-1], 0, segments, probe=True, state=state)], logits_requests)
         return worker.launch(
             [], prepare_inputs(step, [RopeTable(group.rope) for group in groups], 32)
         )()
@@ -100,6 +102,8 @@ def run(folder, size=1, depth=1, **flags):
         "gemma2",
         "gemma3",
         "deepseek-v3",
+        "qwen3.5-moe",
+        "lfm2",
     ],
 )
 def test_each_family(tmp_path, name):

@@ -120,7 +120,7 @@ def test_any_order_of_appends_pins_asks_and_rewinds(seed):
             walk.append(count)
         elif action < 0.45 and walk.pins:
             handle = rng.choice(list(walk.pins))
-            ring.unpin(handle)
+            ring.unpin(handle, stream.num_computed)
             del walk.pins[handle]
         elif action < 0.6:
             ask = walk.ask(rng.randint(1, 50))

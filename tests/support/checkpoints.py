@@ -65,10 +65,16 @@ def tiny_multimodal(folder, family, text, **config):
 
 def randomize(model, generator):
     """Transformers' own start has unit norms, no biases and flat attention, which hide faults."""
-    learned = ("layer_scalar", "e_score_correction_bias")  # though they are not parameters
+    learned = (
+        "layer_scalar",
+        "e_score_correction_bias",
+        "expert_bias",
+    )  # though they are not parameters
     buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(learned)]
     for name, parameter in [*model.named_parameters(), *buffers]:
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # some of DeltaNet's heads then remember hundreds of tokens
+            parameter.data.uniform_(-6, 0, generator=generator)
+        elif parameter.ndim == 1:
             parameter.data += 0.2 * parameter.data.clone().normal_(generator=generator)
         else:
             gain = 1.5 if "self_attn" in name else 1.0

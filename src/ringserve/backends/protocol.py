@@ -20,7 +20,7 @@ Routing = Any  # each token's experts and their weights
 Link = Callable[[Any, Any], None]
 
 HostArray = npt.NDArray[Any]  # bfloat16 (ml_dtypes), float16 or float32; may be read-only
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 # FP8 is E4M3 without infinities. Encoding x under a scale is clamp(x / scale, -FP8_MAX, FP8_MAX)
 # in float32, rounded to the nearest code and to the even one at a tie.
@@ -34,6 +34,8 @@ SEGMENT_COLUMNS = (
     *("start", "end", "offset", "near", "far", "query_position", "query_moves"),
     *("first_block", "num_blocks", "rope_row"),
 )
+RUN_COLUMNS = ("first_row", "num_tokens", "position", "lag", "advance", "first_block")
+L2_NORM_EPS = 1e-6  # under the root, where DeltaNet scales queries and keys to unit length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +128,20 @@ class AttentionLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecurrentLayer:
+    """One recurrent layer's vectors. Its sizes are those of the cache's `StateSpec`."""
+
+    index: int  # among the layers of the state
+    conv: Weight  # [taps * channels], with the oldest token's weights first
+    conv_bias: Weight | None = None
+    # The rest is DeltaNet's.
+    decay_rates: Weight | None = None  # [value heads]
+    decay_bias: Weight | None = None  # [value heads]
+    norm: Weight | None = None  # [value size]
+    norm_eps: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Router:
     """How a token chooses its experts. All of it is computed in float32.
 
@@ -181,10 +197,19 @@ class GroupBatch:
 
 
 @dataclass(slots=True)
+class StateBatch:
+    """A step's `ringserve.step.StateRun`s, as flat arrays."""
+
+    runs: "array[int]"  # int64 [sequences, RUN_COLUMNS]
+    blocks: "array[int]"  # int32: their states' block tables
+
+
+@dataclass(slots=True)
 class Batch:
     token_ids: "array[int]"  # int32; not numpy, which keeps small freed buffers unwiped
     groups: list[GroupBatch]
     logits_requests: list[LogitsRequest]
+    state: StateBatch | None = None
 
 
 class Operators(Protocol):
@@ -231,6 +256,18 @@ class Operators(Protocol):
         """One softmax over all segments, with the queries rotated for each segment.
 
         In latent attention, a query meets the key followed by the latent.
+        """
+
+    def short_conv(self, bcx: Tensor, layer: RecurrentLayer) -> Tensor:
+        """Return C times the causal convolution of B * x. A row is B, C and x. Consumes bcx."""
+
+    def delta_net(self, qkvz: Tensor, gates: Tensor, layer: RecurrentLayer) -> Tensor:
+        """Gated DeltaNet. A row of `gates` has each value head's b, and then each one's a.
+
+        q, k and v pass the causal convolution and SiLU. q and k get unit length, and q is divided
+        by the root of its size. For each token, a head's matrix S is multiplied by
+        exp(-decay_rate * softplus(a + decay_bias)), and then gains k' * sigmoid(b) * (v - k S).
+        The head's result is the RMS norm of q S, times silu(z).
         """
 
     def exchange(self, link: Link, x: Tensor | None, width: int | None = None) -> Tensor:
@@ -283,6 +320,8 @@ class Backend(Protocol):
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
         """The slots lie in blocks of this layer group."""
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         """The blocks' raw bytes, block by block, each in an order that is the backend's own."""

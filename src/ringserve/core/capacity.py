@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ringserve.config import CacheLayout, EngineConfig
 from ringserve.errors import RequestError, StartupError
 from ringserve.scheduling.ring import RingShape
+from ringserve.scheduling.state import STREAM_SNAPSHOTS
 from ringserve.scheduling.table import peak_blocks
 
 DEFAULT_WINDOW = 4096
@@ -75,8 +76,9 @@ class Capacity:
     @property
     def max_ask_len(self) -> int:
         """An ask keeps all its tokens in every layer group, in the room that rings leave."""
-        blocks = self._sequence_blocks(self.max_model_len) // len(self.layout.group_windows)
-        return min(self.max_model_len, blocks * self.layout.block_size)
+        layout = self.layout
+        blocks = self._sequence_blocks(self.max_model_len) - layout.state_blocks
+        return min(self.max_model_len, blocks // len(layout.group_windows) * layout.block_size)
 
     @property
     def default_window(self) -> int:
@@ -149,6 +151,13 @@ class Capacity:
             lines.append(
                 "Streams: none fit; raise --kv-cache-memory-bytes or lower --max-model-len"
             )
+        if layout.state is not None:
+            size = layout.state_blocks * layout.block_bytes / 2**20
+            lines.append(
+                f"Recurrent state: {size:,.1f} MiB of that cache for each request, and "
+                f"{1 + STREAM_SNAPSHOTS} times that in each stream. A request's choices each "
+                "compute the prompt, and a cached prefix is reused only up to a saved state"
+            )
         return lines
 
     @property
@@ -161,10 +170,13 @@ class Capacity:
 
     def _default_shape(self, window: int) -> RingShape:
         sinks = self.config.attention_sinks
-        return RingShape(window=window, sinks=sinks, pin_budget=self.default_pin_budget)
+        shape = RingShape(window=window, sinks=sinks, pin_budget=self.default_pin_budget)
+        return shape.for_stream(self.layout)
 
     def _sequence_blocks(self, tokens: int) -> int:
-        return peak_blocks(self.layout, tokens, self.config.max_num_batched_tokens)
+        """With room for a cached recurrent state, which a sequence holds until it has its own."""
+        peak = peak_blocks(self.layout, tokens, self.config.max_num_batched_tokens)
+        return peak + self.layout.state_blocks
 
     def _default_blocks(self, max_model_len: int, free: int) -> int:
         """A modest share, or up to half if one request and one stream need that."""

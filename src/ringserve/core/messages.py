@@ -76,12 +76,14 @@ class Append(StreamCommand):
     logprobs: bool
     pin: bool  # later commands name the pin by this command's id
     replaces_pin: int | None
+    is_anchor: bool = False  # a rewind may come back to its start, from any distance
 
 
 class Generate(StreamCommand):
     prompt: bytes
     params: SamplingParams  # as in AddRequest
     is_ask: bool  # the prompt and the reply stay out of the stream
+    is_anchor: bool = False  # as in Append
 
 
 class Rewind(StreamCommand):

@@ -70,6 +70,11 @@ class SavedStreamState(Saved):
         sequence, reply = self.sequence, self.reply
         tokens(sequence.tokens)
         sequence.check()
+        ring, spec = sequence.memory, capacity.layout.state
+        require((ring.state is None) == (spec is None), "recurrent state")
+        if ring.state is not None and spec is not None:
+            fork = reply.ask.origin if reply and reply.ask else None
+            ring.state.check(spec, sequence.num_computed, fork)
         require(len(set(self.unanswered)) == len(self.unanswered), "commands")
         for command in self.queue:
             if isinstance(command, messages.Append):

@@ -183,7 +183,9 @@ class StreamState:
         if self.sampler is not None:
             return False
         if sequence.remaining or self._appending:
-            is_plain = isinstance(command, Append) and not (command.pin or command.logprobs)
+            is_plain = isinstance(command, Append) and not (
+                command.pin or command.logprobs or command.is_anchor
+            )
             has_room = sequence.remaining <= shape.slack and sequence.scored_from == UNBOUNDED
             return is_plain and has_room and not shape.archive
         if self._ask is None or type(command) in (StreamCommand, messages.Unpin):
@@ -204,7 +206,7 @@ class StreamState:
                 assert self._sequence.num_tokens - command.num_tokens >= first + (first > 0)
                 self._rest(command.num_tokens)
             case messages.Unpin():
-                self._ring.unpin(self._pins.pop(command.pin))
+                self._ring.unpin(self._pins.pop(command.pin), self._sequence.num_computed)
             case messages.CloseStream():
                 self._outbox.zero_first = True
                 self._outbox.add(Done(command.id))
@@ -217,12 +219,17 @@ class StreamState:
         start = sequence.num_tokens + len(array("i", command.lead_in))
         done = Done(command.id, sequence.num_tokens + len(tokens))
         if command.replaces_pin is not None:
-            self._ring.unpin(self._pins.pop(command.replaces_pin))
+            self._ring.unpin(self._pins.pop(command.replaces_pin), sequence.num_computed)
         if command.pin:
             self._pins[command.id] = self._ring.pin(start, done.position)
         if command.logprobs:
             done.logprobs = [None] if tokens and not start else []  # nothing predicts a first token
             sequence.scored_from = max(0, start - 1)
+        if (state := self._ring.state) is not None:
+            if tokens:
+                state.begin_append(self._ring.held_from)
+            if command.is_anchor:
+                state.set_anchor(sequence.num_computed)
         sequence.extend(tokens)
         self._outbox.prompt_tokens += len(tokens)
         self._appending.append(done)
@@ -240,6 +247,10 @@ class StreamState:
             self._start_ask(command.id, fork, sampler)
             return
         self.sampler, self._generate_id, stream.samples = sampler, command.id, True
+        if (state := self._ring.state) is not None:
+            state.begin_reply(stream.num_computed, shape.slack // 2)
+            if command.is_anchor:
+                state.set_anchor(stream.num_computed)
         stream.extend(prompt)
         if sampler.finish_reason is not None:
             self._send(Sampled(command.id))

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from ringserve.backends.protocol import Batch, GroupBatch
+from ringserve.backends.protocol import Batch, GroupBatch, StateBatch
 from ringserve.execution.query_scaling import scale_queries
 from ringserve.execution.rope_table import RopeTable
 from ringserve.step import Chunk, Segment, Step
@@ -21,7 +21,18 @@ def prepare_inputs(step: Step, tables: Sequence[RopeTable], block_size: int) -> 
     for number, table in enumerate(tables):
         if table.query_scaling:
             scale_queries(groups[number], step.chunks, number, table.query_scaling)
-    return Batch(token_ids, groups, step.logits_requests)
+    state = _prepare_state(step.chunks) if step.chunks and step.chunks[0].state else None
+    return Batch(token_ids, groups, step.logits_requests, state)
+
+
+def _prepare_state(chunks: list[Chunk]) -> StateBatch:
+    runs, blocks, row = array("q"), array("i"), 0
+    for chunk in chunks:
+        if (run := chunk.state) is not None:
+            runs.extend((row, run.num_tokens, chunk.position, run.lag, run.advance, len(blocks)))
+            blocks += run.blocks
+            row += run.num_tokens
+    return StateBatch(runs, blocks)
 
 
 def _prepare_group(

@@ -17,7 +17,7 @@ from ringserve.models.loader import load_decoder
 from ringserve.models.quantization import FOUR_BIT_FORMATS
 from ringserve.models.sharding import Shard, cache_layout
 from ringserve.models.weights import WeightSource
-from ringserve.step import CacheEdit, StepResult, ZeroBlocks
+from ringserve.step import CacheEdit, CopyBlocks, StepResult, ZeroBlocks
 
 _LOGITS_BYTES = 64 << 20
 _MIN_LOGITS_REQUESTS = 64
@@ -51,7 +51,9 @@ class Checkpoint:
         if model.tied_embeddings and weights.has_own_head():  # Transformers unties them too
             model = replace(model, tied_embeddings=False)
         formats = choose_formats(config, model, weights.dtype)
-        layout = cache_layout(model, config.block_size, formats.cache_dtype)
+        layout = cache_layout(
+            model, config.block_size, formats.cache_dtype, config.max_draft_tokens
+        )
         return cls(folder, model, weights, formats, layout)
 
 
@@ -135,6 +137,8 @@ class Worker:
         for edit in edits:
             if isinstance(edit, ZeroBlocks):
                 self._backend.zero_blocks(edit.blocks)
+            elif isinstance(edit, CopyBlocks):
+                self._backend.copy_blocks(edit.sources, edit.targets)
             else:
                 self._backend.copy_slots(edit.sources, edit.targets, edit.group)
         if batch is None:

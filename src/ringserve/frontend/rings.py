@@ -46,12 +46,14 @@ def _with_room_to_rewind(shape: RingShape, capacity: Capacity) -> RingShape:
     The room changes no output, and never makes a ring take over half of what rings may have.
     """
 
-    def fits(slack: int) -> bool:
-        blocks = replace(shape, slack=slack).num_blocks(capacity.layout)
-        return 2 * blocks <= capacity.reservable_blocks
+    def fits(larger: RingShape) -> bool:
+        return 2 * larger.num_blocks(capacity.layout) <= capacity.reservable_blocks
 
+    if capacity.layout.state is not None and fits(replace(shape, snapshots=1)):
+        shape = replace(shape, snapshots=1)
     wanted = min(max(shape.window, KEPT_REWIND), MAX_REWIND)
-    return replace(shape, slack=max(shape.slack, largest(fits, wanted)))
+    slack = largest(lambda n: fits(replace(shape, slack=n)), wanted)
+    return replace(shape, slack=max(shape.slack, slack))
 
 
 def _choose_ring(request: Request, length: int, capacity: Capacity) -> RingShape | None:
@@ -103,7 +105,7 @@ def stream_ring(
         pin_budget=pin_budget or 0,
         archive=archive // UNIT * UNIT,
         slack=max(DEFAULT_SLACK, max_rewind),
-    )
+    ).for_stream(capacity.layout)
     if pin_budget is None:
         budget = capacity.largest_pin_budget(replace(shape, window=chosen or SMALL_WINDOW))
         shape = replace(shape, pin_budget=budget)

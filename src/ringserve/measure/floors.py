@@ -1,5 +1,6 @@
 """The least time that work could take here, from the bytes it reads and the arithmetic it does."""
 
+import math
 from dataclasses import dataclass
 
 from ringserve.backends.cpu.floors import peak_operations, read_bandwidth
@@ -7,7 +8,7 @@ from ringserve.config import CacheLayout
 from ringserve.measure.workload import Sizes, Work
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats
-from ringserve.models.parameters import Parameters, key_costs, weight_bytes
+from ringserve.models.parameters import Parameters, key_costs, state_costs, weight_bytes
 
 _MAX_PROBE_BYTES = 1 << 30  # far past any CPU's caches, and no second copy of a large model
 _MULTIPLIED_AS = {"fp8": "bfloat16"}  # FP8 is widened before it is multiplied
@@ -18,6 +19,7 @@ class Rates:
     bytes_per_second: float
     weight_operations: float  # per second, in the weights' number format
     cache_operations: float
+    state_operations: float = math.inf  # a recurrent state is float32
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,13 @@ class Pass:
     bytes: float
     weight_operations: float
     cache_operations: float
+    state_operations: float = 0
 
     def seconds(self, rates: Rates) -> float:
         arithmetic = (
             self.weight_operations / rates.weight_operations
             + self.cache_operations / rates.cache_operations
+            + self.state_operations / rates.state_operations
         )
         return max(self.bytes / rates.bytes_per_second, arithmetic)
 
@@ -54,6 +58,7 @@ class Floors:
                 peak_operations(_MULTIPLIED_AS.get(name, name), self.threads)
                 for name in (self.formats.multiplied_as, self.layout.dtype)
             ),
+            peak_operations("float32", self.threads) if self.layout.state else math.inf,
         )
 
     def seconds(self, work: Work, rates: Rates) -> float:
@@ -79,7 +84,8 @@ class Floors:
         counts, tokens = Parameters.of(self.model), sequences * len(depths)
         sizes = weight_bytes(self.model, self.formats)
         share_read = (sizes.read_by(tokens) + sizes.head) / sizes.total
-        cache_bytes = cache_operations = 0
+        cache_bytes, state_operations = state_costs(self.model)
+        cache_operations = 0
         for window, (key_bytes, operations) in key_costs(self.model, self.layout.dtype).items():
             cache_bytes += key_bytes * min(depths[-1], window)
             cache_operations += operations * sum(min(depth, window) for depth in depths)
@@ -87,4 +93,5 @@ class Floors:
             bytes=self.weight_bytes * share_read + sequences * cache_bytes,
             weight_operations=2 * (tokens * counts.active + sequences * counts.head),
             cache_operations=sequences * cache_operations,
+            state_operations=tokens * state_operations,
         )

@@ -14,16 +14,23 @@ def load_attention(
     prefix = f"model.layers.{number}.self_attn"
     heads, kv_heads = loader.shard.heads(config)
     size = config.head_size
-    projections = [(f"{prefix}.q_proj", config.num_heads * size, cut(heads, size))]
+    width, own = config.num_heads * size, cut(heads, size)
+    projections, gate = [(f"{prefix}.q_proj", width, own)], None
+    if config.output_gate:  # each head has its queries' rows, and then its gate's
+        halves = range(2 * heads.start, 2 * heads.stop)
+        parts = [(f"{prefix}.q_proj", 2 * width, cut(range(i, i + 1), size)) for i in halves]
+        projections = parts[::2]
+        gate = loader.backend.load_linear(*loader.by_outputs(parts[1::2], config.qkv_bias))
     if config.kv_source is None:
         projections += [
             (f"{prefix}.{name}", config.num_kv_heads * size, cut(kv_heads, size))
             for name in ("k_proj", "k_proj" if config.keys_as_values else "v_proj")
         ]
-    matrix, bias = loader.by_inputs(f"{prefix}.o_proj", *projections[0][1:], config.output_bias)
+    matrix, bias = loader.by_inputs(f"{prefix}.o_proj", width, own, config.output_bias)
     return Attention(
         qkv=loader.backend.load_linear(*loader.by_outputs(projections, config.qkv_bias)),
         layer=attention_layer(loader, prefix, number, config),
+        gate=gate,
         projection=loader.backend.load_linear([matrix], bias),
         output=output,
     )

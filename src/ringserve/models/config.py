@@ -10,6 +10,7 @@ from ringserve.models.config_keys import refuse_unsupported_keys, unread_keys
 from ringserve.models.families import FAMILIES, KEY_ALIASES, TEXT_MODELS, Family
 from ringserve.models.layer_config import LayerConfig, LayerGroup, group_layers, read_layers
 from ringserve.models.quantization import QuantizationConfig, read_quantization
+from ringserve.models.recurrent_config import ShortConvConfig
 from ringserve.models.settings import Settings
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -54,7 +55,11 @@ class ModelConfig:
     @property
     def num_heads(self) -> int:
         """The fewest query heads that a layer has."""
-        return min(layer.mixer.num_heads for layer in self.layers)
+        return min(
+            layer.mixer.num_heads
+            for layer in self.layers
+            if not isinstance(layer.mixer, ShortConvConfig)
+        )
 
     @property
     def long_rope_threshold(self) -> int | None:
@@ -67,8 +72,11 @@ def read_model_config(folder: Path, overrides: dict[str, Any] | None = None) -> 
     outer = _read_config_file(folder).overridden(overrides or {})
     model_type, stated = _text_model(outer)
     _refuse_unsupported(folder, outer, stated, model_type)
-    refuse_unsupported_keys(stated)
     family = FAMILIES[model_type]
+    stated = stated.with_values(
+        {usual: stated.get(own) for own, usual in family.key_aliases.items() if own in stated}
+    )
+    refuse_unsupported_keys(stated, family)
     config = stated.with_defaults(family.defaults)
 
     def own_number(key: str) -> float:

@@ -2,6 +2,7 @@
 
 import re
 
+from ringserve.models.families import Family
 from ringserve.models.settings import Settings
 
 # Features that the decoder lacks, each with the value that leaves it off.
@@ -34,14 +35,15 @@ _HARMLESS = re.compile(
     | full_attn_mod | interpolate_factor | num_global_key_value_heads | topk_group
     | seq_aux | ep_size | id2label | label2id | return_dict | num_beam.* | num_return_sequences
     | temperature | top_[kp] | typical_p | (length|repetition)_penalty
+    | (block|conv)_(dim.*|norm_eps|.*_init.*|use_swiglu) | num_heads | use_pos_enc
     """,
     re.VERBOSE,
 )
 
 
-def refuse_unsupported_keys(config: Settings) -> None:
+def refuse_unsupported_keys(config: Settings, family: Family) -> None:
     for key, off in _UNSUPPORTED.items():
-        if config.get(key, off) != off:
+        if key not in family.defaults and config.get(key, off) != off:
             raise config.invalid(key, f"{str(off).lower()}: ringserve does not implement it")
 
 

@@ -11,6 +11,8 @@ class Family:
     defaults: dict[str, Any] = field(default_factory=dict)
     # Parts of the checkpoint's tensor names, and the loader's words for them.
     renames: dict[str, str] = field(default_factory=dict)
+    # Its own spellings of config.json's keys. They outrank the usual ones.
+    key_aliases: dict[str, str] = field(default_factory=dict)
 
     # Which layers have a sliding window, unless `layer_types` lists them: none, all, those from
     # `max_window_layers` on, all but every `sliding_window_pattern`-th, or those without RoPE.
@@ -22,6 +24,8 @@ class Family:
     value_norm: bool = False  # and one without weights over each value head
     attention_scale: float | None = None  # None: from the head size or config.json
     sink_logits: bool = False
+    # What `layer_types` calls the layers that do not attend: Gated DeltaNet, or a convolution.
+    recurrent: Literal["linear_attention", "conv"] | None = None
 
     routing: Literal["softmax", "sigmoid"] | None = None  # None: the family has no experts
     expert_biases: bool = False  # in the router and in each expert's matrices
@@ -168,6 +172,57 @@ _DEEPSEEK_V3 = _DEEPSEEK_V2.but(
     },
     routing="sigmoid",
 )
+_QWEN3_5 = Family(
+    defaults={
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "attn_output_gate": True,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    renames={".shared_expert.": ".shared_experts."},
+    head_norms=True,
+    recurrent="linear_attention",
+    norm_offset=1.0,
+)
+_LFM2 = Family(
+    defaults={
+        "max_position_embeddings": 128000,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "conv_L_cache": 3,
+        "tie_word_embeddings": True,
+    },
+    renames={
+        ".embedding_norm.": ".norm.",
+        ".operator_norm.": ".input_layernorm.",
+        ".ffn_norm.": ".post_attention_layernorm.",
+        ".self_attn.out_proj.": ".self_attn.o_proj.",
+        ".q_layernorm.": ".q_norm.",
+        ".k_layernorm.": ".k_norm.",
+        ".feed_forward.": ".mlp.",
+        ".w1.": ".gate_proj.",
+        ".w2.": ".down_proj.",
+        ".w3.": ".up_proj.",
+        ".expert_bias": ".gate.e_score_correction_bias",
+    },
+    key_aliases={
+        "norm_eps": "rms_norm_eps",
+        "tie_embedding": "tie_word_embeddings",
+        "block_ff_dim": "intermediate_size",
+        "num_dense_layers": "first_k_dense_replace",
+        "use_expert_bias": "moe_router_enable_expert_bias",
+    },
+    head_norms=True,
+    recurrent="conv",
+)
 
 FAMILIES = {
     "llama": _LLAMA,
@@ -223,6 +278,33 @@ FAMILIES = {
     "qwen2_5_vl_text": _QWEN2.but({"rope_theta": 1e6}, rope_aliases={"mrope": "default"}),
     "qwen3_vl_text": _QWEN3.but(_QWEN3_VL),
     "qwen3_vl_moe_text": _QWEN3_MOE.but(_QWEN3_VL | {"norm_topk_prob": True}),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5.but(
+        {
+            "num_key_value_heads": 2,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+        routing="softmax",
+    ),
+    "lfm2": _LFM2.but(
+        {
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 256,
+        }
+    ),
+    "lfm2_moe": _LFM2.but(
+        {
+            "num_experts": 32,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1792,
+            "first_k_dense_replace": 2,
+        },
+        routing="sigmoid",
+    ),
     "phi3": Family(
         defaults={
             "max_position_embeddings": 4096,
@@ -345,6 +427,8 @@ TEXT_MODELS = {
     "gemma4": "gemma4_text",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
 }

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ringserve.backends.protocol import ClampedSwiglu
 from ringserve.models.families import Family
+from ringserve.models.recurrent_config import RecurrentConfig, read_recurrent_layers
 from ringserve.models.rope import Rope, read_rope, yarn_score_scale
 from ringserve.models.settings import Settings
 
@@ -20,6 +21,7 @@ _REPEATED_IN_LATENT_ATTENTION = (
     *("head_dim", "q_head_dim", "qk_head_dim", "num_key_value_heads", "use_qk_norm"),
     "default_theta",
 )
+_GATED_SHARED_SIZE = "shared_expert_intermediate_size"
 _PER_LAYER_KEYS = {"head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size"}
 
 
@@ -37,6 +39,7 @@ class AttentionConfig:
     output_bias: bool
     head_norms: bool
     keys_as_values: bool  # the values come from the keys' projection
+    output_gate: bool = False  # a head's queries are followed by a sigmoid gate for its output
     kv_source: int | None = None  # the earlier layer whose keys and values this one reads
     latent_size: int = 0
 
@@ -66,9 +69,10 @@ class MoeConfig:
     top_groups: int
     group_experts: Literal[1, 2]
     gating: ClampedSwiglu | None  # in place of the model's activation
+    shared_gate: bool  # the shared experts' output is weighed by a sigmoid of its own
 
 
-MixerConfig = AttentionConfig
+MixerConfig = AttentionConfig | RecurrentConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +107,8 @@ class LayerGroup:
 def read_layers(config: Settings, family: Family) -> tuple[LayerConfig, ...]:
     count = config.count("num_hidden_layers", most=MAX_LAYERS)
     uses_rope = _layers_with_rope(config, family, count)
-    types = _layer_types(config, family, uses_rope)
+    recurrent = read_recurrent_layers(config, family, count)
+    types = [_FULL] * count if family.recurrent else _layer_types(config, family, uses_rope)
     kv_sources = _kv_sources(config, family, types)
     layers: list[LayerConfig] = []
     for number, own in enumerate(_layer_settings(config, family, types)):
@@ -113,10 +118,11 @@ def read_layers(config: Settings, family: Family) -> tuple[LayerConfig, ...]:
         moe = _read_moe(own, family) if _has_experts(own, family, number) else None
         if moe is None or family.experts_beside_mlp:
             doubled = source is not None and own.get("use_double_wide_mlp")
-            mlp_size = own.count("intermediate_size") * (2 if doubled else 1)
+            mlp_size = _mlp_size(own, family) * (2 if doubled else 1)
         else:
             mlp_size = _shared_experts_size(own, family, moe)
-        layers.append(LayerConfig(mixer=attention, mlp_size=mlp_size, moe=moe))
+        mixer: MixerConfig = recurrent.get(number) or attention
+        layers.append(LayerConfig(mixer=mixer, mlp_size=mlp_size, moe=moe))
     return tuple(layers)
 
 
@@ -188,6 +194,7 @@ def _read_attention(
         qkv_bias=bool(bias) or family.qkv_bias,
         output_bias=bool(bias) and family.output_bias,
         head_norms=_has_head_norms(config, family),
+        output_gate=_is_on(config, family, "attn_output_gate"),
         keys_as_values=layer_type == _FULL and _is_on(config, family, "attention_k_eq_v"),
     )
 
@@ -282,6 +289,19 @@ def _kv_sources(config: Settings, family: Family, types: list[str]) -> list[int 
     return [None if number < first else last_of_type[kind] for number, kind in enumerate(types)]
 
 
+def _mlp_size(config: Settings, family: Family) -> int:
+    """LFM2 states the size of an MLP without a gate, and has one of equal cost with a gate."""
+    size = config.count("intermediate_size")
+    if "block_auto_adjust_ff_dim" not in family.defaults:
+        return size
+    factor = config.optional_number("block_ffn_dim_multiplier")
+    unit = config.count("block_multiple_of")
+    if not config.get("block_auto_adjust_ff_dim"):
+        return size
+    size = max(1, int(2 * size // 3 * (factor or 1)))
+    return size + -size % unit if factor else size
+
+
 def _has_experts(config: Settings, family: Family, layer: int) -> bool:
     if family.routing is None or (family.experts_beside_mlp and not config.get("enable_moe_block")):
         return False
@@ -323,6 +343,7 @@ def _read_moe(config: Settings, family: Family) -> MoeConfig:
         top_groups=top_groups,
         group_experts=1 if method == "group_limited_greedy" else 2,
         gating=gating,
+        shared_gate=_is_on(config, family, _GATED_SHARED_SIZE),
     )
 
 
@@ -337,6 +358,8 @@ def _selection_method(config: Settings, family: Family) -> str:
 
 
 def _shared_experts_size(config: Settings, family: Family, moe: MoeConfig) -> int:
+    if moe.shared_gate:
+        return config.count(_GATED_SHARED_SIZE)
     if not _is_on(config, family, "n_shared_experts"):
         return 0
     together = config.count("n_shared_experts") * moe.intermediate_size

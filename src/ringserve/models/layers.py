@@ -9,6 +9,7 @@ from ringserve.backends.protocol import (
     ClampedSwiglu,
     Link,
     Operators,
+    RecurrentLayer,
     Router,
     Tensor,
     Weight,
@@ -54,13 +55,42 @@ class FeedForward(Protocol):
 class Attention:
     qkv: Weight
     layer: AttentionLayer
+    gate: Weight | None = None
     projection: Weight
     output: Output
 
     def __call__(self, ops: Operators, x: Tensor) -> Tensor:
         qkv = ops.linear(x, self.qkv)  # [tokens, (heads + 2 * KV heads) * head size]
         queries = ops.rope_store(qkv, self.layer)
-        x = ops.attention(queries, self.layer)  # [tokens, heads * head size]
+        y = ops.attention(queries, self.layer)  # [tokens, heads * head size]
+        if self.gate is not None:
+            y = ops.gate(ops.linear(x, self.gate), y, "sigmoid")
+        return self.output(ops, ops.linear(y, self.projection))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConv:
+    inward: Weight
+    layer: RecurrentLayer
+    projection: Weight
+    output: Output
+
+    def __call__(self, ops: Operators, x: Tensor) -> Tensor:
+        x = ops.short_conv(ops.linear(x, self.inward), self.layer)  # [tokens, channels]
+        return self.output(ops, ops.linear(x, self.projection))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    inward: Weight
+    gates: Weight
+    layer: RecurrentLayer
+    projection: Weight
+    output: Output
+
+    def __call__(self, ops: Operators, x: Tensor) -> Tensor:
+        qkvz, gates = ops.linear(x, self.inward), ops.linear(x, self.gates)
+        x = ops.delta_net(qkvz, gates, self.layer)  # [tokens, value heads * value size]
         return self.output(ops, ops.linear(x, self.projection))
 
 
@@ -81,7 +111,7 @@ class Moe:
     router: Router
     experts: Weight
     activation: Activation | ClampedSwiglu
-    shared: Mlp | None  # its output is left to this layer's, so one all-reduce serves both
+    shared: FeedForward | None  # its output is left to this layer's: one all-reduce serves both
     output: Output
 
     def __call__(self, ops: Operators, x: Tensor, residual: Tensor) -> Tensor:

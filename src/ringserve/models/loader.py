@@ -28,6 +28,8 @@ from ringserve.models.layers import (
     Output,
     PerLayerEmbedding,
 )
+from ringserve.models.recurrent_config import DeltaNetConfig, ShortConvConfig
+from ringserve.models.recurrent_loader import load_delta_net, load_short_conv
 from ringserve.models.shard_loader import Floats, ShardLoader, cut
 from ringserve.models.sharding import Shard, plan_shards
 from ringserve.models.weights import ALL, EMBEDDING, HEAD, WeightSource
@@ -132,6 +134,10 @@ class _Loader(ShardLoader):
                 return load_latent_attention(self, number, latent, output)
             case AttentionConfig() as attention:
                 return load_attention(self, number, attention, output)
+            case ShortConvConfig() as conv:
+                return load_short_conv(self, number, conv, output)
+            case DeltaNetConfig() as delta_net:
+                return load_delta_net(self, number, delta_net, output)
 
     def _feed_forward(self, prefix: str, config: LayerConfig) -> FeedForward:
         sandwich = self.family.sandwich_norms
@@ -146,12 +152,28 @@ class _Loader(ShardLoader):
             router=self._router(prefix, config.moe, scales),
             experts=self._experts(prefix, config.moe),
             activation=config.moe.gating or self.config.activation,
-            shared=(
-                self._mlp(f"{prefix}.mlp.shared_experts", config.mlp_size, Output(None))
-                if config.mlp_size
-                else None
-            ),
+            shared=self._shared_experts(prefix, config.mlp_size, config.moe.shared_gate),
             output=output,
+        )
+
+    def _shared_experts(self, prefix: str, size: int, has_gate: bool) -> FeedForward | None:
+        name, backend = f"{prefix}.mlp.shared_experts", self.backend
+        if not has_gate:
+            return self._mlp(name, size, Output(None)) if size else None
+        # An MLP under a sigmoid gate is a layer whose router has one expert to choose from.
+        gate = self.source.read(f"{prefix}.mlp.shared_expert_gate.weight", 1, self.hidden)
+        return Moe(
+            router=Router(
+                weight=backend.load_router(gate),
+                top_k=1,
+                scoring="sigmoid",
+                renormalize=False,
+                expert_scales=backend.load_vector(np.ones(1, np.float32)),
+            ),
+            experts=backend.load_experts(1, lambda _: self._read_mlp(name, size, biases=False)),
+            activation=self.config.activation,
+            shared=None,
+            output=Output(None),
         )
 
     def _moe_beside_mlp(

@@ -7,12 +7,17 @@ from ringserve.config import CacheDtype, KvCacheSpec
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats
 from ringserve.models.layer_config import AttentionConfig, LatentAttentionConfig, MixerConfig
+from ringserve.models.recurrent_config import DeltaNetConfig, RecurrentConfig, ShortConvConfig
 from ringserve.models.sharding import Shard, plan_shards
 from ringserve.models.weights import EMBEDDING, HEAD, expected_scheme
 from ringserve.step import UNBOUNDED
 
 _INT8_BYTES = 1 + 2 / 32  # a 16-bit scale for each 32 weights
 _GROUP_BYTES = {"int4": 2.5, "mxfp4": 2, "nvfp4": 2}  # a 16-bit scale, and int4's zero point
+_MIXER_OUTPUTS: dict[type, str] = {
+    DeltaNetConfig: "linear_attn.out_proj",
+    ShortConvConfig: "conv.out_proj",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,19 +43,19 @@ class Parameters:
         dense = experts = active_experts = 0
         for number in shard.layers:
             layer, prefix = model.layers[number], f"model.layers.{number}"
-            mixer = _mixer_parameters(layer.mixer, hidden, shard)
+            mixer, moe = _mixer_parameters(layer.mixer, hidden, shard), layer.moe
             mlp = (
                 "mlp" if model.family.experts_beside_mlp or not layer.moe else "mlp.shared_experts"
             )
             for count, module in (
-                (mixer, "self_attn.o_proj"),
+                (mixer, _MIXER_OUTPUTS.get(type(layer.mixer), "self_attn.o_proj")),
                 (3 * hidden * len(shard.mlp(layer.mlp_size)), f"{mlp}.down_proj"),
                 (3 * hidden * per_layer, "per_layer_projection"),
-                (hidden * layer.moe.num_experts if layer.moe else 0, "mlp.gate"),
+                (hidden * (moe.num_experts + moe.shared_gate) if moe else 0, "mlp.gate"),
             ):
                 dense += round(count * size(f"{prefix}.{module}"))
             dense += round(_head_parameters(layer.mixer, shard) * size(EMBEDDING))
-            if moe := layer.moe:
+            if moe:
                 expert = 3 * hidden * len(shard.mlp(moe.intermediate_size))
                 expert = round(expert * size(f"{prefix}.mlp.experts.0.down_proj"))
                 experts += expert * moe.num_experts
@@ -111,7 +116,15 @@ def _mixer_parameters(mixer: MixerConfig, hidden: int, shard: Shard) -> int:
             return queries + hidden * (rotary + mixer.latent_size + heads * mixer.value_size)
         case AttentionConfig():
             heads, kv_heads = map(len, shard.heads(mixer))
-            return 2 * hidden * (heads + kv_heads * (mixer.kv_source is None)) * mixer.head_size
+            own = (2 + mixer.output_gate) * heads + 2 * kv_heads * (mixer.kv_source is None)
+            return hidden * own * mixer.head_size
+        case ShortConvConfig():
+            return (4 * hidden + mixer.taps) * len(shard.mlp(hidden))
+        case DeltaNetConfig():
+            heads, key_heads = map(len, shard.delta_heads(mixer))
+            values = heads * mixer.value_size
+            channels = 2 * key_heads * mixer.key_size + values
+            return (hidden + mixer.taps) * channels + 2 * hidden * (values + heads)
 
 
 def _head_parameters(mixer: MixerConfig, shard: Shard) -> int:
@@ -131,7 +144,8 @@ def key_costs(
     costs: dict[int, tuple[int, int]] = {}
     for shard in shards or plan_shards(model):
         for number in shard.layers:
-            layer = model.layers[number].attention
+            if isinstance(layer := model.layers[number].mixer, RecurrentConfig):
+                continue
             heads, kv_heads = map(len, shard.heads(layer))
             spec = KvCacheSpec(
                 num_layers=1,
@@ -146,3 +160,14 @@ def key_costs(
                 operations + 2 * heads * (spec.query_size + spec.value_size),
             )
     return costs
+
+
+def state_costs(model: ModelConfig, shards: Sequence[Shard] = ()) -> tuple[int, int]:
+    """The bytes of a sequence's recurrent state that a step reads, and a token's operations on it.
+
+    A cell of DeltaNet's matrices is decayed, updated, and multiplied by a key and by a query.
+    """
+    specs = [spec for each in shards or plan_shards(model) if (spec := each.state(model, lag=0))]
+    return sum(spec.num_bytes for spec in specs), sum(
+        spec.num_layers * (2 * spec.taps * spec.channels + 7 * spec.matrix_floats) for spec in specs
+    )

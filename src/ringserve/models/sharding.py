@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ringserve.config import CacheDtype, CacheLayout, KvCacheSpec
+from ringserve.config import CacheDtype, CacheLayout, KvCacheSpec, StateSpec
 from ringserve.errors import StartupError
 from ringserve.models.config import ModelConfig
 from ringserve.models.layer_config import AttentionConfig, LayerGroup
+from ringserve.models.recurrent_config import DeltaNetConfig, RecurrentConfig
 
 _INT8_GROUP = 32
 
@@ -27,8 +28,13 @@ class Shard:
         runs = _split_heads(attention.num_heads, attention.num_kv_heads, self.tensor_size)
         return runs[self.tensor_rank]
 
+    def delta_heads(self, delta_net: DeltaNetConfig) -> tuple[range, range]:
+        """Its value heads and its key heads of a layer."""
+        runs = _split_heads(delta_net.num_heads, delta_net.key_heads, self.tensor_size)
+        return runs[self.tensor_rank]
+
     def mlp(self, intermediate_size: int) -> range:
-        """Its part of an MLP. Each expert is cut in the same way."""
+        """Its part of an MLP. Experts and a convolution's channels are cut in the same way."""
         whole, unit = range(intermediate_size), self.mlp_unit
         while unit > 1 and len(whole) < unit * self.tensor_size:
             unit //= 2
@@ -37,6 +43,29 @@ class Shard:
 
     def layers_of(self, group: LayerGroup) -> list[int]:
         return [layer for layer in group.layers if layer in self.layers]
+
+    def recurrent_layers(self, model: ModelConfig) -> list[int]:
+        return [n for n in self.layers if isinstance(model.layers[n].mixer, RecurrentConfig)]
+
+    def state(self, model: ModelConfig, lag: int) -> StateSpec | None:
+        """Its part of a sequence's recurrent state. All recurrent layers have one shape."""
+        if not (layers := self.recurrent_layers(model)):
+            return None
+        mixer = model.layers[layers[0]].mixer
+        assert isinstance(mixer, RecurrentConfig)
+        channels = len(self.mlp(model.hidden_size))
+        spec = StateSpec(num_layers=len(layers), channels=channels, taps=mixer.taps, lag=lag)
+        if not isinstance(mixer, DeltaNetConfig):
+            return spec
+        heads, key_heads = map(len, self.delta_heads(mixer))
+        return replace(
+            spec,
+            channels=2 * key_heads * mixer.key_size + heads * mixer.value_size,
+            key_heads=key_heads,
+            value_heads=heads,
+            key_size=mixer.key_size,
+            value_size=mixer.value_size,
+        )
 
     def layout(self, model: ModelConfig, whole: CacheLayout) -> CacheLayout:
         """The rank's part of every block. Blocks have the same numbers on all ranks."""
@@ -48,10 +77,21 @@ class Shard:
             )
             for group, spec in zip(model.groups, whole.groups, strict=True)
         )
-        return replace(whole, groups=tuple(groups))
+        own = replace(whole, groups=tuple(groups), state=None)
+        if whole.state is None or (state := self.state(model, whole.state.lag)) is None:
+            return own
+        # Its part of a state may be larger than its part of the keys, as on a stage that has no
+        # attention. Its blocks then have room for more layers than it caches.
+        (group,) = own.groups
+        layer_bytes = whole.block_size * replace(group, num_layers=1).token_bytes(whole.dtype)
+        needed = math.ceil(state.num_bytes / (whole.state_blocks * layer_bytes))
+        group = replace(group, num_layers=max(group.num_layers, needed))
+        return replace(own, groups=(group,), state=state)
 
 
-def cache_layout(model: ModelConfig, block_size: int, dtype: CacheDtype) -> CacheLayout:
+def cache_layout(
+    model: ModelConfig, block_size: int, dtype: CacheDtype, draft_tokens: int = 0
+) -> CacheLayout:
     """The whole model's cache, which is what the scheduler and users count in."""
     groups = (
         KvCacheSpec(
@@ -63,7 +103,13 @@ def cache_layout(model: ModelConfig, block_size: int, dtype: CacheDtype) -> Cach
         )
         for group in model.groups
     )
-    return CacheLayout(tuple(groups), block_size, dtype)
+    layout = CacheLayout(tuple(groups), block_size, dtype)
+    # The last token may be taken back, and with it a draft or the token of a step that ran ahead.
+    if (state := plan_shards(model)[0].state(model, lag=1 + max(1, draft_tokens))) is None:
+        return layout
+    return replace(
+        layout, state=state, state_blocks=math.ceil(state.num_bytes / layout.block_bytes)
+    )
 
 
 def plan_shards(model: ModelConfig, tensor_size: int = 1, pipeline_size: int = 1) -> list[Shard]:

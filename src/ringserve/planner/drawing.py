@@ -40,7 +40,7 @@ def curves(plan: Plan) -> dict[str, Any]:
 def sample_pool(plan: Plan) -> dict[str, Any]:
     """Rings opened in a small pool that requests have scattered. Only the first layer group."""
     whole = plan.node.capacity.layout
-    layout = replace(whole, groups=whole.groups[:1])
+    layout = replace(whole, groups=whole.groups[:1], state=None, state_blocks=0)
     blocks = plan.shape.num_blocks(layout)
     streams = max(1, min(plan.streams, MOST_DRAWN_STREAMS, MOST_DRAWN_BLOCKS // blocks))
     pool, rng = BlockPool(streams * blocks * 4 // 3), random.Random(0)

@@ -24,6 +24,9 @@ def plan_text(plan: Plan) -> str:
         ["Ring", f"{shape.sinks:,} sinks + a window of {shape.window:,}, with {spare:,} "
          f"tokens of slack and {shape.pin_budget:,} for pins"],
     ]  # fmt: skip
+    if (layout := plan.node.capacity.layout).state is not None:
+        state = size(layout.state_blocks * layout.block_bytes)
+        about.append(["State", f"{state} for a request; a ring has {1 + shape.snapshots} of them"])
     if plan.recall_bytes:
         tokens, on_node = plan.node.capacity.config.recall, plan.streams_on_node * plan.recall_bytes
         memory = f"{size(plan.recall_bytes)} a stream, and {size(on_node)} a node"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ringserve.config import CacheLayout
 from ringserve.models.config import ModelConfig
 from ringserve.models.formats import Formats
-from ringserve.models.parameters import key_costs
+from ringserve.models.parameters import key_costs, state_costs
 from ringserve.models.sharding import Shard
 from ringserve.planner.hardware import Hardware
 from ringserve.planner.shape import Weights
@@ -102,6 +102,9 @@ class Timing:
             window: (key_bytes / reading, operations / attending)
             for window, (key_bytes, operations) in key_costs(model, layout.dtype, busiest).items()
         }
+        state_bytes, operations = state_costs(model, busiest)
+        self._pass_state = 2 * state_bytes / reading  # it is read and written
+        self._update_state = operations / (rate("float32") * share.cache_arithmetic)
 
     def step(self, work: Sequence[Work]) -> float:
         """Seconds until all of the work is through the last stage."""
@@ -110,7 +113,7 @@ class Timing:
         parts = min(self._stages, sequences)
         tokens = sum(each.sequences * each.tokens for each in work) / parts
         logits_requests = sum(each.sequences * each.samples for each in work) / parts
-        reading = attending = 0.0
+        reading, attending = sequences * self._pass_state, tokens * parts * self._update_state
         for window, (read_key, attend_key) in self._key_seconds.items():
             for count, context, _, alike in work:
                 reading += read_key * alike * min(context, window + count - 1)

@@ -180,6 +180,8 @@ class TokenBudget:
                     continue
             if isinstance(memory := sequence.memory, Ring):
                 count = min(count, memory.limit(sequence.num_computed) - start)
+            elif memory.save_at:
+                count = min([count, *(at - start for at in memory.save_at if at > start)])
             if count > 0:
                 if (key := (sequence.owner, sequence.in_stream, lane)) not in wanted:
                     wanted[key] = {}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ringserve.scheduling.ring import Ring, RingGroup
 from ringserve.scheduling.spans import runs
+from ringserve.scheduling.state import RecurrentState
 from ringserve.scheduling.table import BlockTable, blocks_for
 from ringserve.step import Chunk, Segment
 
@@ -19,7 +20,8 @@ class Fork(BlockTable):
         self.spans = tuple(ring.spans)
 
     def peak(self, end: int, step_tokens: int) -> int:
-        return blocks_for(end - self.origin, self.layout.block_size) * len(self.groups)
+        each = blocks_for(end - self.origin, self.layout.block_size)
+        return each * len(self.groups) + self.layout.state_blocks
 
     def trim(self, computed: int) -> None:
         """Keep everything: a span may reach into the fork's first blocks."""
@@ -34,6 +36,13 @@ class Fork(BlockTable):
             ]
             chunks.append(Chunk(token_ids[first - start : last - start], first, segments))
         return chunks
+
+    def _reserve_state(self, state: RecurrentState) -> None:
+        stream = self._ring.state
+        assert stream is not None
+        has_moved_on = stream.settled > self.origin
+        state.reserve()
+        state.copy_from(stream, stream.forked if has_moved_on else stream.find(self.origin))
 
     def _segments(
         self, group: RingGroup, own: "array[int]", start: int, end: int, evicts: bool

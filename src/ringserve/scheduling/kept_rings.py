@@ -17,8 +17,6 @@ from ringserve.scheduling.ring import Ring, RingShape
 from ringserve.scheduling.sequence import Sequence, zero
 from ringserve.scheduling.table import BlockTable
 
-# A chat template may write the last few tokens of a prompt differently once it is history.
-_PROMPT_END = 8
 _GLANCE = 16  # tokens, which are compared before any more are
 
 
@@ -59,11 +57,14 @@ class _Source:
         if sequence.tokens(glance, earliest) != self.tokens[glance - first : earliest - first]:
             return 0
         length = first + shared_length(self.tokens, sequence.tokens(first, most))
+        if self.ring.state is not None:
+            length = found.end if (found := self.ring.state.find(length)) else 0
         return length if earliest <= length <= most else 0
 
     @property
     def blocks(self) -> list[int]:
-        return [block for group in self.ring.groups for block in group.ring + group.kept]
+        blocks = [block for group in self.ring.groups for block in group.ring + group.kept]
+        return blocks if self.ring.state is None else [*blocks, *self.ring.state.blocks]
 
 
 class KeptRings:
@@ -89,7 +90,7 @@ class KeptRings:
         source.tokens = sequence.tokens(0, source.computed)
         # The sequence's own ring is left without blocks, so that releasing it frees nothing.
         ended, source.ring = source.ring, Ring(self._pool, source.ring.layout, source.ring.shape)
-        source.ring.groups, ended.groups = ended.groups, []
+        source.ring.swap_blocks(ended)
         source.kept_at = self._prefixes.clock()
         self._pool.set_aside(source.blocks)
         self._all[source] = None
@@ -105,22 +106,9 @@ class KeptRings:
         """
         ring = sequence.memory
         assert isinstance(ring, Ring)
-        source, length = self._best_source(sequence, running)
-        if source in self._all:
-            assert source is not None
-            is_next_turn = length >= source.prompt_length - _PROMPT_END
-            if is_next_turn or self._pool.available < 2 * ring.num_blocks:
-                self._forget(source)
-                self._pool.take_back(source.blocks)
-                ring.groups, ring.resumable_from = source.ring.groups, source.earliest
-                return length
-        self._spared = source
-        ring.reserve()
-        self._spared = None
-        if length < ring.shape.window and (cached := self._copy_prefix(sequence, ring, length)):
-            return cached
-        if source is not None:
-            ring.copy_ring(source.ring, source.earliest, length)
+        length = self._fill(sequence, ring, running)
+        if ring.state is not None and ring.shape.snapshots:  # for a turn that rewrites the reply
+            ring.state.due = max(length, sequence.prompt_length - reuse.PROMPT_END)
         return length
 
     def seconds_to_expiry(self) -> float | None:
@@ -136,6 +124,26 @@ class KeptRings:
     def erase(self, matches: Callable[[Scope], bool]) -> None:
         for source in [source for source in self._all if matches(source.scope)]:
             self._free(source)
+
+    def _fill(self, sequence: Sequence, ring: Ring, running: Iterable[Sequence]) -> int:
+        source, length = self._best_source(sequence, running)
+        if source in self._all:
+            assert source is not None
+            is_next_turn = length >= source.prompt_length - reuse.PROMPT_END
+            if is_next_turn or self._pool.available < 2 * ring.num_blocks:
+                self._forget(source)
+                self._pool.take_back(source.blocks)
+                ring.swap_blocks(source.ring)
+                ring.resumable_from = source.earliest
+                return ring.rewind(length)
+        self._spared = source
+        ring.reserve()
+        self._spared = None
+        if length < ring.shape.window and (cached := self._copy_prefix(sequence, ring, length)):
+            return cached
+        if source is not None:
+            ring.copy_ring(source.ring, source.earliest, length)
+        return length
 
     def _best_source(
         self, sequence: Sequence, running: Iterable[Sequence]

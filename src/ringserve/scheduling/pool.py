@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ringserve.scheduling.prefixes import PrefixCache
-from ringserve.step import CacheEdit, CopySlots, ZeroBlocks
+from ringserve.step import CacheEdit, CopyBlocks, CopySlots, ZeroBlocks
 
 
 class BlockPool:
@@ -73,6 +73,9 @@ class BlockPool:
     def copy(self, sources: list[int], targets: list[int], group: int = 0) -> None:
         if sources:
             self._edits.append(CopySlots(sources, targets, group))
+
+    def copy_blocks(self, sources: Iterable[int], targets: Iterable[int]) -> None:
+        self._edits.append(CopyBlocks(list(sources), list(targets)))
 
     def take_edits(self) -> list[CacheEdit]:
         edits, self._edits = self._edits, []

@@ -9,6 +9,7 @@ from ringserve.config import CacheLayout
 from ringserve.scheduling.archive import UNIT, Archive, archive_slots
 from ringserve.scheduling.pool import BlockPool
 from ringserve.scheduling.spans import Span, kept_before, runs, span_segments, spans_in_window
+from ringserve.scheduling.state import STREAM_SNAPSHOTS, RecurrentState
 from ringserve.scheduling.table import BlockTable, blocks_for
 from ringserve.step import Chunk, Segment
 
@@ -26,10 +27,20 @@ class RingShape:
     pin_budget: int = 0
     archive: int = 0
     slack: int = DEFAULT_SLACK  # bounds a chunk, a rewind, and appends beside an ask
+    snapshots: int = 0  # of a recurrent state
 
     @property
     def kept_tokens(self) -> int:
         return self.sinks + self.pin_budget + self.archive
+
+    def for_stream(self, layout: CacheLayout) -> "RingShape":
+        """With what a recurrent state needs to go back by this shape's slack.
+
+        It goes on from a snapshot that may be as far back again, whose window must still be there.
+        """
+        if layout.state is None:
+            return self
+        return replace(self, slack=2 * self.slack, snapshots=STREAM_SNAPSHOTS)
 
     def group_blocks(self, layout: CacheLayout) -> Iterator[tuple[int, int, int]]:
         """For each layer group: its window, its ring's blocks and its kept area's blocks."""
@@ -52,7 +63,8 @@ class RingShape:
         return self.slack if self.archive or is_short else max(self.slack, self.window)
 
     def num_blocks(self, layout: CacheLayout) -> int:
-        return sum(ring + kept for _, ring, kept in self.group_blocks(layout))
+        states = layout.state_blocks * (1 + self.snapshots)
+        return states + sum(ring + kept for _, ring, kept in self.group_blocks(layout))
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +95,11 @@ class Ring:
         self.floor = origin  # the slots of earlier positions may have been used again
         self.resumable_from = 0  # of a ring that was taken over or copied: see earliest_resume
         self.spans: list[Span] = []  # all of them, by position
+        self.state = None
+        if layout.state is not None:
+            self.state = RecurrentState(pool, layout.state_blocks, origin, shape.snapshots)
+        # With each, the position at which it went. Tokens that are computed again still see it.
+        self._unpinned: list[tuple[Span, int]] = []
         self._sinks = Span(origin, origin + shape.sinks, 0)
         self._pins: dict[int, Span] = {}
         self._pins_made = 0
@@ -99,16 +116,25 @@ class Ring:
             RingGroup(window, array("i", allocate(ring)), array("i", allocate(kept)))
             for window, ring, kept in self.shape.group_blocks(self.layout)
         ]
+        if self.state is not None:
+            self.state.reserve()
 
     def release(self) -> None:
         for group in self.groups:
             self.pool.release(group.ring + group.kept)
         self.groups = []
+        if self.state is not None:
+            self.state.release()
+
+    def swap_blocks(self, other: "Ring") -> None:
+        self.groups, other.groups = other.groups, self.groups
+        self.state, other.state = other.state, self.state
 
     def written_blocks(self, computed: int) -> list[int]:
         """All blocks but those that a young ring has yet to reach, in an order that is fixed."""
         reached = blocks_for(computed, self.layout.block_size)
-        return [block for group in self.groups for block in group.ring[:reached] + group.kept]
+        blocks = [block for group in self.groups for block in group.ring[:reached] + group.kept]
+        return blocks if self.state is None else blocks + self.state.blocks_in_use()
 
     def earliest_resume(self, length: int) -> int:
         """The shortest prefix whose whole window is still here, after `length` were written."""
@@ -119,6 +145,8 @@ class Ring:
     def copy_ring(self, other: "Ring", earliest: int, length: int) -> None:
         """Begin with the first `length` positions of a ring of the same shape, without pins."""
         self.resumable_from = earliest
+        if self.state is not None and other.state is not None:
+            self.state.copy_from(other.state, other.state.find(length))
         for number, (ours, theirs) in enumerate(zip(self.groups, other.groups, strict=True)):
             self._copy_in(number, theirs.ring, ours.ring, max(0, earliest - ours.window), length)
             if ours.kept:
@@ -127,6 +155,8 @@ class Ring:
     def copy_table(self, table: BlockTable) -> None:
         """Begin with what ordinary blocks hold, which must be no more than a window."""
         self.resumable_from = table.length if any(table.first_held) else 0
+        if self.state is not None and table.state is not None:
+            self.state.load(table.state.adopted, table.length)
         for number, (ours, theirs) in enumerate(zip(self.groups, table.groups, strict=True)):
             start = table.first_held[number] * self.layout.block_size
             self._copy_in(number, theirs, ours.ring, start, table.length)
@@ -154,6 +184,9 @@ class Ring:
                 break
         if self._archive is not None:  # the spans may change there
             end = min(end, self._archive.next_change(start))
+        if self.state is not None:
+            unpins = (until for _, until in self._unpinned if until > start)
+            end = min(end, self.state.limit(start), *unpins)
         return end
 
     def draft_limit(self, start: int, end: int) -> int:
@@ -164,10 +197,13 @@ class Ring:
     def chunks(self, token_ids: "array[int]", start: int) -> list[Chunk]:
         chunks = []
         window, end = self.shape.window, start + len(token_ids)
-        for low, high, evicts in runs(self.spans, window, self.origin, start, end):
+        spans = self.spans
+        if unpinned := self._still_pinned(start):
+            spans = sorted([*spans, *unpinned], key=lambda span: span.start)
+        for low, high, evicts in runs(spans, window, self.origin, start, end):
             probes = range(low // UNIT * UNIT + UNIT, high, UNIT) if self._archive else ()
             for first, last in pairwise([low, *probes, high]):
-                segments = [self.segments(g, self.spans, first, last, evicts) for g in self.groups]
+                segments = [self.segments(g, spans, first, last, evicts) for g in self.groups]
                 probe = self._archive is not None and last % UNIT == 0
                 part = token_ids[first - start : last - start]
                 chunks.append(Chunk(part, first, segments, probe=probe))
@@ -195,7 +231,7 @@ class Ring:
                     break
                 self._store(span, max(span.start, chunk.position), min(span.end, end))
             if chunk.probe and self._archive is not None:
-                pinned = [self._sinks, *self._pins.values()]
+                pinned = [self._sinks, *self._pins.values(), *self._still_pinned(end - 1)]
                 unit = self._archive.observe(end, chunk.segments[0], next(attention), pinned)
                 if unit is not None:
                     self._store(unit, unit.start, unit.end)
@@ -205,10 +241,15 @@ class Ring:
         """Call before a rewind. The floor follows from lengths alone, so never from timing."""
         self.floor = max(self.floor, length - self.shape.slack - self.shape.window)
 
-    def rewind(self, computed: int) -> None:
+    def rewind(self, computed: int) -> int:
+        """Return the position from which to compute, which a recurrent state may put earlier."""
+        if self.state is not None:
+            self._unpinned = [(span, min(until, computed)) for span, until in self._unpinned]
+            computed = self.state.go_back(computed)
         if self._archive is not None:
             self._archive.rewind(computed)
             self.list_spans()
+        return computed
 
     def must_compact(self, tokens: int) -> bool:
         """Whether a pin of this size would move the others, which an ask may be reading."""
@@ -217,6 +258,7 @@ class Ring:
     def pin(self, start: int, end: int) -> int:
         """Keep positions that are not computed yet. Return a handle for `unpin`."""
         start = min(max(start, self._sinks.end), end)
+        self._unpinned = []  # no rewind goes back past a pin
         if self.must_compact(end - start):
             self._compact()
         assert not self.must_compact(end - start)
@@ -226,9 +268,13 @@ class Ring:
         self.list_spans()
         return self._pins_made
 
-    def unpin(self, handle: int) -> None:
-        del self._pins[handle]
+    def unpin(self, handle: int, computed: int) -> None:
+        if len(span := self._pins.pop(handle)) and self.state is not None:
+            self._unpinned.append((span, computed))
         self.list_spans()
+
+    def _still_pinned(self, position: int) -> list[Span]:
+        return [span for span, until in self._unpinned if position < until]
 
     def _compact(self) -> None:
         assert self.held_from is None

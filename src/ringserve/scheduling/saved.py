@@ -3,14 +3,40 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
+from msgspec import field
+
+from ringserve.config import StateSpec
 from ringserve.saved import Count, Saved, require
 from ringserve.scheduling.archive import UNIT, ArchiveState, archive_slots
 from ringserve.scheduling.ring import RingShape
 from ringserve.scheduling.spans import Span
+from ringserve.scheduling.state import STREAM_SNAPSHOTS, Snapshot
+from ringserve.step import UNBOUNDED
 
 
 class SavedArchive(Saved):
     history: list[ArchiveState]
+
+
+class SavedRecurrentState(Saved):
+    settled: Count
+    due: Count
+    interval: Count
+    recent: list[Snapshot]
+    anchor: Snapshot | None
+    forked: Snapshot | None
+
+    def check(self, spec: StateSpec, computed: int, fork: int | None) -> None:
+        """`fork` is where an ask that is under way began."""
+        is_sound = 0 <= computed - self.settled <= spec.lag and len(self.recent) < STREAM_SNAPSHOTS
+        is_rolling = self.due < UNBOUNDED or bool(self.recent)  # it then needs the fork's copy
+        is_sound &= self.interval > 0 and not (is_rolling and self.forked)
+        for each in filter(None, (*self.recent, self.anchor, self.forked)):
+            is_sound &= 0 < each.copy <= STREAM_SNAPSHOTS and each.end <= computed
+            is_sound &= max(0, each.end - spec.lag) <= each.settled <= each.end
+        if fork is not None and self.settled > fork:
+            is_sound &= self.forked is not None and self.forked.end == fork
+        require(is_sound, "recurrent state")
 
 
 class SavedRing(Saved):
@@ -20,6 +46,8 @@ class SavedRing(Saved):
     pins_made: Count
     next_slot: Count
     archive: SavedArchive | None
+    state: SavedRecurrentState | None = None
+    unpinned: list[tuple[Span, Count]] = field(default_factory=list)
 
 
 class SavedSequence(Saved):
@@ -38,7 +66,7 @@ class SavedSequence(Saved):
         require(ring.floor <= self.num_computed, "positions")
         require(shape.sinks <= ring.next_slot <= shape.sinks + shape.pin_budget, "pins")
         pinned = [Span(0, shape.sinks, 0), *ring.pins.values()]
-        self.check_spans(pinned)
+        self.check_spans([*pinned, *(span for span, _ in ring.unpinned)])
         require((ring.archive is not None) == (shape.archive > 0), "archive")
         if ring.archive is None:
             return

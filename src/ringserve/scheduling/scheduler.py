@@ -138,6 +138,10 @@ class Scheduler:
                 token_ids += scheduled.draft
                 self.drafted_tokens += len(scheduled.draft)
             scheduled.chunks = sequence.memory.chunks(token_ids, scheduled.start)
+            if (state := sequence.memory.state) is not None:
+                reuse.offer_state(sequence, scheduled.start)
+                run = state.advance(scheduled.start, len(token_ids), sequence.num_certain)
+                scheduled.chunks[0].state = run
             if sequence.long_rope:
                 for chunk in scheduled.chunks:
                     chunk.long_rope = True

@@ -35,6 +35,7 @@ class Sequence:
         self.scope: Scope | None = None  # set if it takes part in prefix caching
         self.cached_tokens: int | None = None  # found there when it was first admitted
         self.draft = array("i")  # a guess at the tokens after the last, for the next step
+        self.guessed_from = UNBOUNDED  # a draft model's own sequence has guesses from here on
         self._tokens = array("i", token_ids)
         self._first = memory.origin
         self.prompt_length = len(self._tokens)
@@ -54,6 +55,11 @@ class Sequence:
     def remaining(self) -> int:
         count = self.num_tokens - self.num_computed
         return count if self.samples or not count else count - 1
+
+    @property
+    def num_certain(self) -> int:
+        """Later positions may have to be computed again, as the last one is after a reply."""
+        return min(self.num_tokens, self.guessed_from) - 1
 
     @property
     def first_held(self) -> int:
@@ -84,8 +90,9 @@ class Sequence:
         del self._tokens[num_tokens - self._first :]
         self.num_tokens, self.samples = num_tokens, False
         self.void()
-        self.num_computed = min(self.num_computed, max(self.memory.origin, num_tokens - 1))
-        self.memory.rewind(self.num_computed)
+        computed = min(self.num_computed, max(self.memory.origin, num_tokens - 1))
+        self.num_computed = self.memory.rewind(computed)
+        assert self.num_computed >= self._first
 
     def void(self) -> None:
         """Drop the draft, and the results of the steps in flight."""

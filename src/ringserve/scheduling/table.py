@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ringserve.config import CacheLayout
 from ringserve.scheduling.pool import BlockPool
+from ringserve.scheduling.state import RecurrentState
 from ringserve.step import UNBOUNDED, Chunk, Segment
 
 PLACEHOLDER = 0  # stands for a block that slid out of its layers' window; never read
@@ -17,7 +18,7 @@ def blocks_for(tokens: int, block_size: int) -> int:
 def peak_blocks(layout: CacheLayout, tokens: int, step_tokens: int) -> int:
     """The most blocks that a table holds on its way to `tokens` tokens."""
     size = layout.block_size
-    return sum(
+    return layout.state_blocks + sum(
         min(blocks_for(tokens, size), blocks_for((window or UNBOUNDED) + step_tokens, size) + 2)
         for window in layout.group_windows
     )
@@ -35,10 +36,12 @@ class BlockTable:
         self.length = 0  # tokens that the blocks hold, once the step under way has run
         self.groups = [array("i") for _ in layout.group_windows]
         self.first_held = [0] * len(self.groups)  # entries before these are placeholders
+        self.state = RecurrentState(pool, layout.state_blocks, origin) if layout.state else None
+        self.save_at: list[int] = []  # where that state goes to the prefix cache, in order
 
     @property
     def num_held(self) -> int:
-        return sum(map(len, self.groups)) - sum(self.first_held)
+        return sum(map(len, self.groups)) - sum(self.first_held) + self._held_for_state
 
     @property
     def empty_slots(self) -> int:
@@ -49,8 +52,8 @@ class BlockTable:
 
     def missing(self, end: int) -> int:
         """The blocks to allocate before positions below `end` can be written."""
-        each = blocks_for(end - self.origin, self.layout.block_size) - len(self.groups[0])
-        return max(0, each) * len(self.groups)
+        lacks_state = self.layout.state_blocks - self._held_for_state
+        return self._missing_in_each_group(end) * len(self.groups) + lacks_state
 
     def grow_in_place(self, end: int) -> bool:
         """As `grow`, if that takes no new block."""
@@ -63,10 +66,12 @@ class BlockTable:
 
     def grow(self, end: int, spare: int = 0) -> None:
         """Make room for positions below `end`, and for a draft of `spare` tokens after them."""
-        if missing := self.missing(end + spare):
+        if self.state is not None and not self.state.blocks:
+            self._reserve_state(self.state)
+        if each := self._missing_in_each_group(end + spare):
             for blocks in self.groups:
-                blocks.extend(self.pool.allocate(missing // len(self.groups)))
-            self.pool.empty_slots += missing * self.layout.block_size
+                blocks.extend(self.pool.allocate(each))
+            self.pool.empty_slots += each * len(self.groups) * self.layout.block_size
         self.grow_in_place(end)
 
     def first_needed(self, group: int, position: int) -> int:
@@ -123,3 +128,16 @@ class BlockTable:
             del blocks[:]
         self.first_held = [0] * len(self.groups)
         self.length = 0
+        self.save_at = []
+        if self.state is not None:
+            self.state.release()
+
+    @property
+    def _held_for_state(self) -> int:
+        return 0 if self.state is None else len(self.state.blocks)
+
+    def _missing_in_each_group(self, end: int) -> int:
+        return max(0, blocks_for(end - self.origin, self.layout.block_size) - len(self.groups[0]))
+
+    def _reserve_state(self, state: RecurrentState) -> None:
+        state.reserve()

@@ -96,6 +96,11 @@ class Turns:
         calls = [(call.id, call.name) for _, call in self._reply.calls]
         return self._transcript.replied(calls, self._reply.unclosed)
 
+    @property
+    def are_held(self) -> bool:
+        """Whether the stream may yet go back to where the recent turns begin."""
+        return self._start is not None
+
     def start_reply(self, syntax: ReplySyntax) -> None:
         """A generate has begun, with the prompt that `transcript.reply` gives."""
         before = self.transcript

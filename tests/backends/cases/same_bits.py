@@ -8,6 +8,7 @@ import pytest
 from tests.backends.cases.experts import Moe
 from tests.backends.cases.latent import LatentScene
 from tests.backends.cases.products import WEIGHT_FORMATS, Matmul
+from tests.backends.cases.recurrent import RecurrentScene
 from tests.backends.cases.scenes import CACHE_FORMATS, Scene, Sequence
 from tests.backends.rig import normal, pick
 
@@ -76,3 +77,13 @@ class SameBitsCases:
     def test_so_does_latent_attention(self, subject, cache_dtype):
         for rng in subject.generators(most=1):
             _check_attention(subject, LatentScene(rng, cache_dtype))
+
+    @pytest.mark.parametrize("is_delta_net", [False, True])
+    def test_recurrent_layers_keep_their_bits(self, subject, is_delta_net):
+        for rng in subject.generators():
+            scene = RecurrentScene(rng, is_delta_net)
+            sequences, results = [scene.inputs(90), scene.inputs(40)], []
+            for threads, count, sizes in ((1, 1, [90]), (3, 2, [1, 1, 2, 5, 33])):
+                rig = replace(subject, threads=threads).rig(scene.build, **scene.cache)
+                results.append(scene.run(rig, sequences[:count], sizes)[0].tobytes())
+            assert results[0] == results[1]

@@ -6,6 +6,7 @@ for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
 from tests.models.families import CASES, save_case  # noqa: E402
+from tests.support.naive import transformers_logprobs  # noqa: E402
 from tests.support.oracle import ring_logprobs  # noqa: E402
 from tests.support.scoring import random_tokens, score, small_llm  # noqa: E402
 
@@ -22,3 +23,20 @@ def test_a_family(tmp_path, name):
     with small_llm(folder, enforce_eager=True, **flags) as llm:
         actual = score(llm, TOKENS, window=24, attention_sinks=4)
     assert actual == pytest.approx(ring_logprobs(folder, TOKENS, 4, 24), abs=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "lfm2", "lfm2-moe"])
+def test_a_hybrid_model_decodes_and_rewinds(tmp_path, name):
+    """Its steps are graphs that run ahead, and the rewind restores a snapshot."""
+    folder = save_case(tmp_path, name) / "new"
+    flags = {"backend": "cuda", "dtype": "float32", "max_num_batched_tokens": 4, "max_num_seqs": 1}
+    with small_llm(folder, **flags) as llm, llm.stream(format="raw", window=24) as stream:
+        stream.append(token_ids=TOKENS[:3])
+        reply = stream.generate(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0).tokens
+        stream.rewind(keep_tokens=3)
+        after = stream.append(token_ids=TOKENS[3:6], logprobs=True).logprobs
+    ids = [token.token_id for token in reply]
+    expected = transformers_logprobs(folder, TOKENS[:3] + ids)[2:]
+    expected += transformers_logprobs(folder, TOKENS[:3] + ids[:3] + TOKENS[3:6])[5:]
+    assert [token.logprob for token in reply] + after == pytest.approx(expected, abs=2e-4)

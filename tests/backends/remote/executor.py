@@ -38,8 +38,8 @@ class RemoteExecutor:
     def write_blocks(self, blocks, data):
         self._call("write_blocks", list(blocks), data)
 
-    def run(self, token_ids, groups, logits_requests, results, exchange):
-        arguments = (token_ids, len(groups), *groups, logits_requests, results)
+    def run(self, token_ids, groups, state, logits_requests, results, exchange):
+        arguments = (token_ids, len(groups), *groups, state, logits_requests, results)
         filled = self._call("run", *arguments, exchange=exchange)
         for result, data in zip(results, filled, strict=True):
             memoryview(result).cast("B")[:] = data

@@ -95,6 +95,7 @@ void run(Executor& executor, Message& in) {
     in.unpack(group.slots, group.chunks, group.segments, group.blocks, group.rope);
     group.rotary_size = in.number();
   }
+  in.unpack(step.state_runs, step.state_blocks);
   in.unpack(step.logits_requests, step.allowed, step.bias_ids, step.bias_values, step.seen_ids,
             step.seen_counts, step.result_ids, step.result_logprobs, step.ranks, step.attention);
   try {
@@ -137,6 +138,9 @@ void answer(std::string_view method, Executor& self, Message& in) {
   } else if (method == "write_blocks") {
     Call{in.array<int64_t>(), in.array<std::byte>()}.on(
         [&](auto... arguments) { self.cache().write_blocks(arguments...); });
+  } else if (method == "copy_blocks") {
+    Call{in.array<int64_t>(), in.array<int64_t>()}.on(
+        [&](auto... arguments) { self.cache().copy_blocks(arguments...); });
   } else if (method == "zero_blocks") {
     self.cache().zero_blocks(in.array<int64_t>());
   } else if (method == "set_plan") {

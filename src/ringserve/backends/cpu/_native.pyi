@@ -60,6 +60,7 @@ class Executor:
         self,
         token_ids: _Buffer,
         groups: list[_Group],
+        state: tuple[_Buffer, _Buffer],
         logits_requests: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
         exchange: Callable[[int, int, memoryview | None, memoryview], None],
@@ -67,6 +68,7 @@ class Executor:
     ) -> None: ...
     def zero_blocks(self, blocks: Sequence[int], /) -> None: ...
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int, /) -> None: ...
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int], /) -> None: ...
     def read_blocks(self, blocks: Sequence[int], /) -> bytes: ...
     def write_blocks(self, blocks: Sequence[int], data: bytes, /) -> None: ...
     def wipe_scratch(self) -> None: ...
@@ -80,6 +82,7 @@ class Pending:
         executor: Executor,
         token_ids: _Buffer,
         groups: list[_Group],
+        state: tuple[_Buffer, _Buffer],
         logits_requests: tuple[_Buffer, ...],
         results: tuple[_Buffer, ...],
         previous_ids: _Buffer,

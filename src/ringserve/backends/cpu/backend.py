@@ -116,6 +116,9 @@ class CpuBackend(WeightLoader):
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
         self._executor.copy_slots(sources, targets, group)
 
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._executor.copy_blocks(sources, targets)
+
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._executor.read_blocks(blocks)
 

@@ -30,6 +30,7 @@ class NativeStep:
         ]
         self.arrays = (
             groups,
+            (batch.state.runs, batch.state.blocks) if batch.state else (b"", b""),
             self.logits_requests.inputs,
             (*self.logits_requests.results, self._masses),
         )

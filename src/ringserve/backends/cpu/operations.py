@@ -8,7 +8,15 @@ from typing import get_args
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.protocol import Activation, AttentionLayer, ClampedSwiglu, Link, Router
+from ringserve.backends.protocol import (
+    Activation,
+    AttentionLayer,
+    ClampedSwiglu,
+    Link,
+    RecurrentLayer,
+    Router,
+)
+from ringserve.config import StateSpec
 
 NONE = -1
 
@@ -16,6 +24,7 @@ _COMMON = struct.Struct("11q3d")
 _GATING = struct.Struct("q2f")
 _ATTENTION = struct.Struct("10q2d")
 _ROUTER = struct.Struct("9q")
+_RECURRENT = struct.Struct("13q")
 
 
 class Kind(IntEnum):
@@ -33,6 +42,7 @@ class Kind(IntEnum):
     ROUTE = 11
     EXPERTS = 12
     HEAD_LINEAR = 13
+    RECURRENT = 14
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,7 @@ class Operation:
     activation: Activation | ClampedSwiglu = "silu"
     layer: AttentionLayer | None = None
     router: Router | None = None
+    recurrent: tuple[StateSpec, RecurrentLayer] | None = None
 
     def encode(self) -> bytes:
         buffers = self.input, self.operand, self.output, self.packed
@@ -121,7 +132,8 @@ class Operation:
             *map(_index, (*buffers, self.packed_for, self.weight)),
             *(self.num_heads, self.scale, self.eps, self.soft_cap or 0.0),
         )
-        return common + _gating(self.activation) + _attention(self.layer) + _router(self.router)
+        layers = _attention(self.layer) + _router(self.router) + _recurrent(self.recurrent)
+        return common + _gating(self.activation) + layers
 
 
 def _gating(activation: Activation | ClampedSwiglu) -> bytes:
@@ -149,6 +161,20 @@ def _router(router: Router | None) -> bytes:
         *(router.weight.outputs, router.top_k, router.scoring == "sigmoid", router.renormalize),
         *(router.num_groups, router.top_groups, router.group_experts),
         *map(_index, (router.selection_bias, router.expert_scales)),
+    )
+
+
+def _recurrent(recurrent: tuple[StateSpec, RecurrentLayer] | None) -> bytes:
+    if recurrent is None:
+        return bytes(_RECURRENT.size)
+    spec, layer = recurrent
+    return _RECURRENT.pack(
+        *(spec.channels, spec.taps, spec.log_rows),
+        *(spec.key_heads, spec.value_heads, spec.key_size, spec.value_size),
+        layer.index,
+        *map(
+            _index, (layer.conv, layer.conv_bias, layer.decay_rates, layer.decay_bias, layer.norm)
+        ),
     )
 
 

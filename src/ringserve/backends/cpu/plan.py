@@ -14,8 +14,15 @@ from ringserve.backends.cpu.operations import (
     Operation,
     Vector,
 )
-from ringserve.backends.protocol import Activation, AttentionLayer, ClampedSwiglu, Link, Router
-from ringserve.config import CacheLayout, KvCacheSpec
+from ringserve.backends.protocol import (
+    Activation,
+    AttentionLayer,
+    ClampedSwiglu,
+    Link,
+    RecurrentLayer,
+    Router,
+)
+from ringserve.config import CacheLayout, KvCacheSpec, StateSpec
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,26 @@ class Recorder:
         fields = {"layer": layer, "scale": layer.scale, "soft_cap": layer.soft_cap}
         return self._keep_floats(self._produce(Kind.ATTENTION, queries, width, **fields))
 
+    def short_conv(self, bcx: Tensor, layer: RecurrentLayer) -> Tensor:
+        spec = self._check_state(bcx, layer)
+        _require(not spec.value_heads and bcx.width == 3 * spec.channels, "B, C and x do not fit")
+        result = self._produce(Kind.RECURRENT, bcx, spec.channels, recurrent=(spec, layer))
+        return self._keep_floats(result)
+
+    def delta_net(self, qkvz: Tensor, gates: Tensor, layer: RecurrentLayer) -> Tensor:
+        spec = self._check_state(qkvz, layer)
+        heads, width = spec.value_heads, spec.value_heads * spec.value_size
+        _require(
+            spec.channels == 2 * spec.key_heads * spec.key_size + width
+            and (qkvz.width, gates.width, gates.selected)
+            == (spec.channels + width, 2 * heads, False),
+            "DeltaNet's inputs do not match the state",
+        )
+        sizes = [v and v.size for v in (layer.decay_rates, layer.decay_bias, layer.norm)]
+        _require(sizes == [heads, heads, spec.value_size], "DeltaNet's vectors have wrong sizes")
+        fields = {"operand": gates.floats, "eps": layer.norm_eps, "recurrent": (spec, layer)}
+        return self._keep_floats(self._produce(Kind.RECURRENT, qkvz, width, **fields))
+
     def select_rows(self, x: Tensor) -> Tensor:
         _require(not x.selected, "rows are selected once")
         return self._produce(Kind.SELECT_ROWS, x, x.width, selected=True)
@@ -211,6 +238,22 @@ class Recorder:
         )
         sinks = layer.sink_logits
         _require(sinks is None or sinks.size == layer.num_heads, "each head needs a sink logit")
+        return spec
+
+    def _check_state(self, x: Tensor, layer: RecurrentLayer) -> StateSpec:
+        if self._layout is None or (spec := self._layout.state) is None:
+            raise ValueError("a recurrent layer needs a cache with a state")
+        _require(0 <= layer.index < spec.num_layers, "a layer lies outside the state")
+        _require(not x.selected, "a recurrent layer needs every token's row")
+        _require(
+            spec.channels % 16 == spec.key_size % 16 == spec.value_size % 16 == 0,
+            "a recurrent layer's sizes must be multiples of 16",
+        )
+        _require(
+            layer.conv.size == spec.taps * spec.channels
+            and (layer.conv_bias is None or layer.conv_bias.size == spec.channels),
+            "a convolution's weights do not match the state",
+        )
         return spec
 
     def _assign_buffers(self) -> None:

@@ -129,6 +129,10 @@ class CudaBackend:
         self._device.activate()
         self.cache.copy_slots(sources, targets, group)
 
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._device.activate()
+        self.cache.copy_blocks(sources, targets)
+
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         self._device.activate()
         return self.cache.read_blocks(blocks)

@@ -38,6 +38,11 @@ class PagedKvCache:
             values = values.view(self._device.gpu.fp8)
         return values, scales[0] if scales else None
 
+    @property
+    def floats(self) -> Tensor:
+        """[plane, block, numbers], as recurrent states use the blocks."""
+        return self._bytes.view(torch.float32)
+
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         if len(blocks):
             ids = self._send(np.asarray(blocks), self.num_blocks)
@@ -49,6 +54,10 @@ class PagedKvCache:
             pairs = self._send(slots, self.num_blocks * self.layout.block_size)
             layers = self.layout.groups[group].num_layers
             self._device.enqueue(pool.copy(view, layers, pairs) for view in self._views[group])
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        pairs = self._send(np.stack([sources, targets], axis=1), self.num_blocks)
+        self._device.enqueue([pool.copy_whole(self._bytes.view(torch.int32), pairs)])
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         self._device.record_event()()

@@ -12,6 +12,7 @@ from ringserve.backends.cuda.kernels import experts, heads, rope, rows, sampling
 from ringserve.backends.cuda.kernels.launch import Launch
 from ringserve.backends.cuda.kernels.matmul import expert_matmul, matmul, tile_tokens, tuning_case
 from ringserve.backends.cuda.kernels.records import REQUEST_SIZE, RESULT_SIZE
+from ringserve.backends.cuda.kernels.recurrent import Recurrence
 from ringserve.backends.cuda.nvrtc import CudaLaunch
 from ringserve.backends.cuda.resources import StepResources
 from ringserve.backends.cuda.shapes import BatchShape
@@ -24,6 +25,7 @@ from ringserve.backends.protocol import (
     ClampedSwiglu,
     Link,
     Operators,
+    RecurrentLayer,
     Router,
 )
 
@@ -180,6 +182,30 @@ class CudaOperators:
             self.calls.append(attention.probe())
         return out
 
+    def short_conv(self, bcx: Activations, layer: RecurrentLayer) -> Activations:
+        recurrence = self._recurrence(layer)
+        out = self._like(bcx, recurrence.spec.channels, self._dtype)
+        self.calls.append(recurrence.convolve(bcx.tensor, None, out.tensor))
+        return out
+
+    def delta_net(
+        self, qkvz: Activations, gates: Activations, layer: RecurrentLayer
+    ) -> Activations:
+        recurrence = self._recurrence(layer)
+        spec, runs = recurrence.spec, min(qkvz.max_rows, self._resources.options.max_sequences)
+        shape = qkvz.max_rows + runs * spec.lag, spec.log_width
+        convolved = self._workspace.scratch("convolved", shape, torch.float32)
+        z = qkvz.tensor[:, spec.channels :]
+        mixed, normed = (self._like(qkvz, z.shape[1], torch.float32) for _ in range(2))
+        heads, normed_heads = (each.tensor.view(-1, spec.value_size) for each in (mixed, normed))
+        assert layer.norm is not None
+        self.calls += [
+            recurrence.convolve(qkvz.tensor, gates.tensor, convolved),
+            recurrence.delta_rule(convolved, mixed.tensor),
+            rows.add_norm(heads, None, layer.norm, layer.norm_eps, heads, normed_heads),
+        ]
+        return self.gate(Activations(z, qkvz.max_rows, part_of=qkvz), normed, "silu")
+
     def exchange(self, link: Link, x: Activations | None, width: int | None = None) -> Activations:
         if x is None:
             assert width is not None
@@ -282,6 +308,14 @@ class CudaOperators:
         if self.tilings.setdefault(layer.group, tiling) != tiling:
             raise ValueError("the layers of a group differ in their heads, window or soft cap")
         return tiling
+
+    def _recurrence(self, layer: RecurrentLayer) -> Recurrence:
+        cache, inputs = self._resources.cache, self._workspace.inputs
+        assert cache.layout.state is not None
+        runs = inputs[self.sections.runs]
+        return Recurrence(
+            spec=cache.layout.state, layer=layer, pool=cache.floats, inputs=inputs, runs=runs
+        )
 
     def _token_rows(self, width: int) -> Activations:
         limit = self._resources.options.max_tokens

@@ -1,4 +1,4 @@
-"""From a batch's chunks and segments to the records that the attention kernels read."""
+"""From a batch's chunks and segments to the records that the kernels read."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,13 @@ from ringserve.backends.cuda.kernels import records as r
 from ringserve.backends.cuda.shapes import SHORT_CHUNK
 from ringserve.backends.cuda.staging import Sections, StagingBuffer, Words
 from ringserve.backends.cuda.tiling import Tile, Tiling
-from ringserve.backends.protocol import CHUNK_COLUMNS, SEGMENT_COLUMNS, GroupBatch
+from ringserve.backends.protocol import (
+    CHUNK_COLUMNS,
+    RUN_COLUMNS,
+    SEGMENT_COLUMNS,
+    GroupBatch,
+    StateBatch,
+)
 
 Column = npt.NDArray[np.int64]
 _FAR = 1 << 30  # beyond any segment's last key, and safe to add a token's index to in 32 bits
@@ -21,6 +27,24 @@ _MIN_RUNS_PER_SPLIT = 2  # with fewer, merging costs more than sharing the keys 
 
 def columns(flat: "array[int]", names: Sequence[str]) -> dict[str, Column]:
     return dict(zip(names, np.frombuffer(flat, np.int64).reshape(-1, len(names)).T, strict=True))
+
+
+def write_runs(
+    staging: StagingBuffer, section: slice, state: StateBatch, cache: PagedKvCache
+) -> None:
+    spec, runs = cache.layout.state, columns(state.runs, RUN_COLUMNS)
+    assert spec is not None
+    check_range(np.frombuffer(state.blocks, np.int32), cache.num_blocks, "a block")
+    check_range(runs["first_block"], len(state.blocks) - cache.layout.state_blocks + 1, "a state")
+    check_range(runs["lag"], spec.lag + 1, "a state's lag")
+    tables = staging.add(state.blocks) + runs["first_block"]
+    records = staging.table(section, r.RUN_SIZE)[: len(tables)]
+    records[:, r.RUN_TOKENS] = runs["num_tokens"]
+    records[:, r.RUN_ROW] = runs["first_row"]
+    records[:, r.RUN_LOG_ROW] = runs["position"] % spec.log_rows
+    records[:, r.RUN_LAG] = runs["lag"]
+    records[:, r.RUN_ADVANCE] = runs["advance"]
+    records[:, r.RUN_TABLE] = tables
 
 
 class GroupPacker:

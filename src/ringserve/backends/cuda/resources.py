@@ -31,7 +31,9 @@ class StepResources:
 
     def sections(self, shape: BatchShape) -> Sections:
         gpu, tuning, groups = self.device.gpu, self.choices.tuning, self.cache.layout.groups
-        return Sections(shape, [spare_splits(gpu, tuning, spec.num_kv_heads) for spec in groups])
+        spare = [spare_splits(gpu, tuning, spec.num_kv_heads) for spec in groups]
+        runs = min(shape.tokens, self.options.max_sequences) if self.cache.layout.state else 0
+        return Sections(shape, spare, runs)
 
     def tiling(self, layer: AttentionLayer) -> Tiling:
         layout, dtype = self.cache.layout, self.options.dtype

@@ -12,7 +12,13 @@ import numpy as np
 import numpy.typing as npt
 
 from ringserve.backends.cuda.gpu import Device
-from ringserve.backends.cuda.kernels.records import MERGE_SIZE, REQUEST_SIZE, TILE_SIZE, TOKEN_SIZE
+from ringserve.backends.cuda.kernels.records import (
+    MERGE_SIZE,
+    REQUEST_SIZE,
+    RUN_SIZE,
+    TILE_SIZE,
+    TOKEN_SIZE,
+)
 from ringserve.backends.cuda.shapes import BatchShape
 
 Words = npt.NDArray[np.int32]
@@ -30,13 +36,14 @@ class GroupSections:
 
 
 class Sections:
-    def __init__(self, shape: BatchShape, spare_splits: Sequence[int]) -> None:
+    def __init__(self, shape: BatchShape, spare_splits: Sequence[int], num_runs: int = 0) -> None:
         """`spare_splits` has an entry for each layer group."""
         self.size = 0
         self.num_tokens = self._take(1)  # without the padding
         self.probes = self._take(2)  # the address of their records, and their number
         self.token_ids = self._take(shape.tokens)
         self.logits_requests = self._take(shape.logits_requests * int(REQUEST_SIZE))
+        self.runs = self._take(num_runs * int(RUN_SIZE))  # of recurrent states
         self.groups = [
             GroupSections(
                 spare_splits=spare,

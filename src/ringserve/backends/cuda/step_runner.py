@@ -18,7 +18,7 @@ from ringserve.backends.cuda.kernels.records import (
 )
 from ringserve.backends.cuda.logits_requests import read_results, write_logits_requests
 from ringserve.backends.cuda.operators import CudaOperators
-from ringserve.backends.cuda.packing import GroupPacker, columns
+from ringserve.backends.cuda.packing import GroupPacker, columns, write_runs
 from ringserve.backends.cuda.resources import StepResources
 from ringserve.backends.cuda.shapes import BatchShape, BatchShapes
 from ringserve.backends.cuda.staging import StagingBuffer
@@ -133,6 +133,8 @@ class StepRunner:
         write_logits_requests(
             staging, sections.logits_requests, batch.logits_requests, recording.vocab_size
         )
+        if batch.state is not None:
+            write_runs(staging, sections.runs, batch.state, self._resources.cache)
         for number, tiling in recording.tilings.items():
             packer = GroupPacker(staging, batch.groups[number], self._resources.cache)
             bands[number] = packer.write(sections, number, tiling)

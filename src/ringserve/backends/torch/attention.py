@@ -37,9 +37,9 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 def view_chunks(group: GroupBatch, block_size: int, window: int | None) -> list[ChunkView]:
     """Work out which slots each query sees, in layers with the given window of their own."""
-    segments = _records(group.segments, SEGMENT_COLUMNS)
+    segments = records(group.segments, SEGMENT_COLUMNS)
     views = []
-    for chunk in _records(group.chunks, CHUNK_COLUMNS):
+    for chunk in records(group.chunks, CHUNK_COLUMNS):
         own = segments[chunk["first_segment"] : chunk["first_segment"] + chunk["num_segments"]]
         views.append(
             ChunkView(
@@ -51,7 +51,7 @@ def view_chunks(group: GroupBatch, block_size: int, window: int | None) -> list[
     return views
 
 
-def _records(flat: Sequence[int], columns: Sequence[str]) -> list[dict[str, int]]:
+def records(flat: Sequence[int], columns: Sequence[str]) -> list[dict[str, int]]:
     width = len(columns)
     return [
         dict(zip(columns, flat[i : i + width], strict=True)) for i in range(0, len(flat), width)

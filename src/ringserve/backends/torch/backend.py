@@ -81,6 +81,9 @@ class TorchBackend:
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> None:
         self._cache.copy_slots(sources, targets, group)
 
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._cache.copy_blocks(sources, targets)
+
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._cache.read_blocks(blocks)
 

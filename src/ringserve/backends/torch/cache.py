@@ -17,6 +17,7 @@ class Cache:
     def __init__(self, layout: CacheLayout, num_blocks: int) -> None:
         self.layout = layout
         self._pool = torch.zeros(num_blocks, layout.block_bytes, dtype=torch.uint8)
+        self.floats = self._pool.view(torch.float32)  # as recurrent states use the blocks
         self._views = [self._view(spec) for spec in layout.groups]
 
     def store(self, layer: AttentionLayer, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -48,6 +49,11 @@ class Cache:
             keys = torch.cat([keys, values], dim=-1)
         return keys, values
 
+    def locate_state(self, blocks: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """The index into `floats` of some consecutive numbers of a state."""
+        numbers, size = torch.arange(first, first + count), self.floats.shape[1]
+        return blocks[numbers // size], numbers % size
+
     def zero_blocks(self, blocks: Sequence[int]) -> None:
         self._pool[list(blocks)] = 0
 
@@ -56,6 +62,9 @@ class Cache:
         for source, target in zip(sources, targets, strict=True):
             for view in self._views[group]:
                 view[target // size, :, target % size] = view[source // size, :, source % size]
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._pool[list(targets)] = self._pool[list(sources)]
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
         return self._pool[list(blocks)].cpu().numpy().tobytes()

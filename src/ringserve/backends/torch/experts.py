@@ -26,6 +26,8 @@ def gate(x: Tensor, y: Tensor, activation: Activation | ClampedSwiglu) -> Tensor
     if isinstance(activation, ClampedSwiglu):
         x, y = x.clamp(max=activation.limit), y.clamp(-activation.limit, activation.limit)
         return x * torch.sigmoid(activation.alpha * x) * (y + 1)
+    if activation == "sigmoid":
+        return x.sigmoid() * y
     return (silu(x) if activation == "silu" else gelu(x, approximate="tanh")) * y
 
 

@@ -11,12 +11,14 @@ from ringserve.backends.protocol import (
     Batch,
     ClampedSwiglu,
     Link,
+    RecurrentLayer,
     Router,
 )
 from ringserve.backends.torch.attention import ChunkView, attend, rotate, view_chunks
 from ringserve.backends.torch.cache import Cache
 from ringserve.backends.torch.experts import Expert, TorchRouting, gate, route, run_experts
 from ringserve.backends.torch.formats import Linear
+from ringserve.backends.torch.recurrent import Recurrence
 from ringserve.backends.torch.sampling import answer
 from ringserve.step import ScoredToken, StepResult
 
@@ -99,6 +101,16 @@ class TorchOperators:
             if chunk.probe and layer.group == 0:
                 self._probes[index] = drawn + self._probes.get(index, 0)
         return torch.cat(outputs)
+
+    def short_conv(self, bcx: Tensor, layer: RecurrentLayer) -> Tensor:
+        return Recurrence(self._batch.state, self._cache, layer).short_conv(bcx)
+
+    def delta_net(self, qkvz: Tensor, gates: Tensor, layer: RecurrentLayer) -> Tensor:
+        recurrence = Recurrence(self._batch.state, self._cache, layer)
+        qkv, z = qkvz.tensor_split([recurrence.spec.channels], dim=1)
+        assert layer.norm is not None
+        heads = _rms_norm(recurrence.delta_rule(qkv, gates), layer.norm, layer.norm_eps)
+        return gate(z, heads.flatten(1), "silu")
 
     def exchange(self, link: Link, x: Tensor | None, width: int | None = None) -> Tensor:
         rows = len(self._batch.token_ids if x is None else x)

@@ -84,7 +84,7 @@ class DraftCaches:
             cache.longest = max(cache.longest, sequence.num_tokens)
             sequence.truncate(common)
         sequence.extend(_tokens(target, common, target.num_tokens))
-        sequence.samples, sequence.paused = True, False
+        sequence.samples, sequence.paused, sequence.guessed_from = True, False, target.num_tokens
         cache.ask = target if target.parent else None
         self.scheduler.wake(sequence)
         return cache
@@ -101,6 +101,8 @@ class DraftCaches:
         count = bisect_left(
             range(end - start), True, key=lambda i: ours[: i + 1] != theirs[: i + 1]
         )
+        if (state := cache.ring.state) is not None and state.find(start + count - 1) is None:
+            return None
         behind = target.num_tokens - min(start + count, sequence.num_computed)
         return start + count if count and behind < shape.window + MAX_STEP_TOKENS else None
 
@@ -123,7 +125,8 @@ class DraftCaches:
         """Keep the stream's part of the ring, so that the next ask need not read it again."""
         sequence, start = cache.sequence, fork - fork % BLOCK_SIZE
         cache.longest, cache.ask = max(cache.longest, sequence.num_tokens), None
-        if start <= _earliest(cache) + SINKS:
+        # A recurrent state holds the ask too, and cannot be rid of it.
+        if start <= _earliest(cache) + SINKS or cache.ring.state is not None:
             self._release(owner)
             return
         sequence.truncate(min(start, sequence.num_tokens))

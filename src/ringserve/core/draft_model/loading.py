@@ -53,6 +53,7 @@ def find_draft_model(config: EngineConfig) -> tuple[EngineConfig, DraftModelConf
         block_size=BLOCK_SIZE,
         max_num_seqs=MAX_SEQUENCES,
         max_num_batched_tokens=MAX_STEP_TOKENS,
+        speculative_config=config.speculative_config,  # a recurrent state must log the guesses
         step_timeout=config.step_timeout,
         use_tqdm_on_load=config.use_tqdm_on_load,
     )

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ringserve.backends.protocol import Batch, GroupBatch
+from ringserve.backends.protocol import Batch, GroupBatch, StateBatch
 from ringserve.execution.ranks.channel import Arrays
 from ringserve.step import (
     CacheEdit,
+    CopyBlocks,
     CopySlots,
     LogitsRequest,
     SamplingMetadata,
@@ -31,10 +32,11 @@ _SAMPLING_NUMBERS = {
     if field.default is not None
 }
 _NONE = -1
+_WHOLE_BLOCKS = {ZeroBlocks: -1, CopyBlocks: -2}  # in place of the layer group of a CopySlots
 
 
 def encode_edits(edits: Sequence[CacheEdit]) -> Arrays:
-    groups = [_NONE if isinstance(edit, ZeroBlocks) else edit.group for edit in edits]
+    groups = [e.group if isinstance(e, CopySlots) else _WHOLE_BLOCKS[type(e)] for e in edits]
     arrays: Arrays = [array("q", groups)]
     for edit in edits:
         lists = [edit.blocks] if isinstance(edit, ZeroBlocks) else [edit.sources, edit.targets]
@@ -52,18 +54,14 @@ def encode_batch(batch: Batch, *, token_ids: bool, sampling: bool) -> Arrays:
     for group in batch.groups:
         rope = array("f", group.rope.tobytes())
         arrays += [group.slots, group.chunks, group.segments, group.blocks, rope]
+    arrays += [batch.state.runs, batch.state.blocks] if batch.state else [array("q"), array("i")]
     return arrays + (_encode_sampling(batch.logits_requests) if sampling else [])
 
 
 def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
     """Read edits, and the batch that may follow them."""
     arrays = iter(message)
-    edits: list[CacheEdit] = [
-        ZeroBlocks(next(arrays).tolist())
-        if group == _NONE
-        else CopySlots(next(arrays).tolist(), next(arrays).tolist(), group)
-        for group in next(arrays)
-    ]
+    edits = [_decode_edit(group, arrays) for group in next(arrays)]
     if (token_ids := next(arrays, None)) is None:
         return edits, None
     logits_requests = [LogitsRequest(row) for row in next(arrays)]
@@ -72,9 +70,10 @@ def decode_step(message: Arrays) -> tuple[list[CacheEdit], Batch | None]:
         slots, chunks, segments, blocks, rope = islice(arrays, 5)
         table = np.frombuffer(rope, np.float32).reshape(-1, rotary_size)
         groups.append(GroupBatch(slots, chunks, segments, blocks, table))
+    state = StateBatch(*islice(arrays, 2))
     if (integers := next(arrays, None)) is not None:
         _decode_sampling(logits_requests, iter(integers), iter(next(arrays)), arrays)
-    return edits, Batch(token_ids, groups, logits_requests)
+    return edits, Batch(token_ids, groups, logits_requests, state if state.runs else None)
 
 
 def encode_result(tokens: Sequence[ScoredToken], attention: Sequence[Sequence[float]]) -> Arrays:
@@ -94,6 +93,13 @@ def decode_result(message: Arrays) -> StepResult:
             token.top = [(next(integers), next(logprobs)) for _ in range(count)]
         tokens.append(token)
     return StepResult(tokens, list(message[2:]))
+
+
+def _decode_edit(group: int, arrays: Iterator["array[Any]"]) -> CacheEdit:
+    if group == _WHOLE_BLOCKS[ZeroBlocks]:
+        return ZeroBlocks(next(arrays).tolist())
+    sources, targets = next(arrays).tolist(), next(arrays).tolist()
+    return CopySlots(sources, targets, group) if group >= 0 else CopyBlocks(sources, targets)
 
 
 def _encode_sampling(logits_requests: Sequence[LogitsRequest]) -> Arrays:

@@ -312,21 +312,26 @@ class StreamProcessor:
                 check_spans_are_seen(self._ring, self._engine.capacity, "pin")
                 replaced = self._pins.add(frame, num_tokens, command.core_id)
 
+        is_anchor = False
         if self._turns is None:
             add_pin(len(command.token_ids))
             num_dropped, lead_in, content = 0, array("i"), command.token_ids
         else:
             turn = frame.role or "user", frame.tool_call_id, command.token_ids
+            were_held = self._turns.are_held
             num_dropped, lead_in, content = self._turns.append(
                 *turn, is_text=command.is_text, result=frame.text, check=add_pin
             )
+            is_anchor = self._turns.are_held and not were_held
         if num_dropped:
             rewind = messages.Rewind(core.new_ids().start, self._id, num_dropped)
             core.send(rewind, {rewind.id: lambda *_: None})  # a failure fails the append too
         self._rewind_log = None
         self._is_empty &= not command.token_ids
         tokens = lead_in.tobytes(), content.tobytes()
-        return messages.Append(command.core_id, self._id, *tokens, frame.logprobs, is_pin, replaced)
+        return messages.Append(
+            command.core_id, self._id, *tokens, frame.logprobs, is_pin, replaced, is_anchor
+        )
 
     def _generate(self, command: Command, is_ask: bool) -> messages.Generate:
         assert command.reply is not None
@@ -356,7 +361,10 @@ class StreamProcessor:
         else:
             self._barrier = command
         command.reply.processor.prompt_tokens = len(prompt)
-        return messages.Generate(command.core_id, self._id, prompt.tobytes(), params, is_ask)
+        is_anchor = self._turns is not None and not self._turns.are_held
+        return messages.Generate(
+            command.core_id, self._id, prompt.tobytes(), params, is_ask, is_anchor
+        )
 
     def _receive(self, output: messages.Output, now: float) -> None:
         with self._lock:

@@ -27,6 +27,7 @@ def fingerprint(engine: Engine) -> dict[str, str]:
         "weight format": ready.weight_format,
         "--kv-cache-dtype": layout.dtype,
         "--block-size": str(layout.block_size),
+        "recurrent state (num_speculative_tokens)": str(layout.state and layout.state.lag - 1),
         "backend": ready.backend,
         "--tensor-parallel-size": str(config.tensor_parallel_size),
         "--pipeline-parallel-size": str(config.pipeline_parallel_size),

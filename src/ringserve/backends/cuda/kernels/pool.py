@@ -3,20 +3,31 @@
 Offsets into the pool have 64 bits, because one layer of a large pool holds more than 2^31 numbers.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ringserve.backends.cuda.kernels.launch import Launch, ceil_div, launch, power_of_two
 
-_ZERO_TILE = 4096
+_BLOCK_TILE = 4096
 
 
 def zero(pool: Tensor, blocks: Tensor) -> Launch:
+    return _on_whole_blocks(zero_blocks, pool, blocks)
+
+
+def copy_whole(pool: Tensor, pairs: Tensor) -> Launch:
+    """`pairs` is [pairs, source block or target block]."""
+    return _on_whole_blocks(copy_blocks, pool, pairs)
+
+
+def _on_whole_blocks(kernel: Any, pool: Tensor, blocks: Tensor) -> Launch:
     planes, num_blocks, size = pool.shape
-    tile = min(_ZERO_TILE, power_of_two(size))
+    tile = min(_BLOCK_TILE, power_of_two(size))
     return launch(
-        zero_blocks,
+        kernel,
         (len(blocks), planes, ceil_div(size, tile)),
         pool=pool,
         blocks=blocks,
@@ -72,6 +83,20 @@ def zero_blocks(
     block = tl.program_id(1).to(tl.int64) * num_blocks + tl.load(blocks + tl.program_id(0))
     within = tl.program_id(2) * TILE + tl.arange(0, TILE)
     tl.store(pool + block * SIZE + within, tl.zeros((TILE,), pool.dtype.element_ty), within < SIZE)
+
+
+@triton.jit(do_not_specialize=["num_blocks"])
+def copy_blocks(
+    pool: tl.tensor,
+    blocks: tl.tensor,
+    num_blocks: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    plane, pair = tl.program_id(1).to(tl.int64) * num_blocks, blocks + 2 * tl.program_id(0)
+    within = tl.program_id(2) * TILE + tl.arange(0, TILE)
+    words = tl.load(pool + (plane + tl.load(pair)) * SIZE + within, within < SIZE)
+    tl.store(pool + (plane + tl.load(pair + 1)) * SIZE + within, words, within < SIZE)
 
 
 @triton.jit(do_not_specialize=["count", "num_blocks"])

@@ -52,6 +52,15 @@ PROBE_KEY = constexpr(3)
 PROBE_MASS = constexpr(4)  # where the segment's key 0 is in the result
 PROBE_SIZE = constexpr(5)
 
+# A StateRun.
+RUN_TOKENS = constexpr(0)  # 0 in padding
+RUN_ROW = constexpr(1)  # of the first, in the step
+RUN_LOG_ROW = constexpr(2)  # and in the log
+RUN_LAG = constexpr(3)
+RUN_ADVANCE = constexpr(4)
+RUN_TABLE = constexpr(5)  # the address of its blocks
+RUN_SIZE = constexpr(6)
+
 # A LogitsRequest and its SamplingMetadata.
 REQUEST_ROW = constexpr(0)
 REQUEST_KIND = constexpr(1)  # 0 in padding, or SCORE or SAMPLE

@@ -100,7 +100,8 @@ def gate(
     inputs |= {"GATE_STRIDE": gates.stride(0), "UP_STRIDE": ups.stride(0)}
     if isinstance(activation, ClampedSwiglu):
         inputs |= {"alpha": float(activation.alpha), "limit": float(activation.limit)}
-    return _quantizing(gate_rows, out, encoding, inputs | {"GELU": activation == "gelu_tanh"})
+    kind = {"GELU": activation == "gelu_tanh", "SIGMOID": activation == "sigmoid"}
+    return _quantizing(gate_rows, out, encoding, inputs | kind)
 
 
 def convert(x: Tensor, out: Tensor | None, encoding: Encoding | None) -> Launch:
@@ -256,6 +257,7 @@ def gate_rows(
     GATE_STRIDE: tl.constexpr,
     UP_STRIDE: tl.constexpr,
     GELU: tl.constexpr,
+    SIGMOID: tl.constexpr,
     out: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -279,7 +281,7 @@ def gate_rows(
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
     # GELU too is x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
     logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x * alpha
-    y = x / (1 + tl.exp(-logit)) * up
+    y = (1.0 if SIGMOID else x) / (1 + tl.exp(-logit)) * up
     store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
