@@ -100,7 +100,8 @@ SARVAM = r"""
       {{- '</tool_call>' }}
     {%- endfor %}
   {%- elif m.role == 'tool' %}{{ '<tool_response>\n' + m.content + '\n</tool_response>' }}
-  {%- else %}{{ m.content + ('<|nothink|>' if m.role == 'user' and enable_thinking is false else '') }}
+  {%- else %}{{ m.content }}
+    {{- '<|nothink|>' if m.role == 'user' and enable_thinking is false }}
   {%- endif %}
   {{- '<|end_of_turn|>\n' }}
 {%- endfor %}

@@ -72,6 +72,7 @@ def choose_tiling(
     # float32 has no tensor cores to feed, and a tall tile of it would not fit the registers.
     tall = 16 if number_bytes == 4 else min(128, (32 << 10) // vector_bytes)
     warps = (8, 4) if tall > 16 else (4, 8)
+    decode_warps = (8, 4) if spec.latent_size else (4, 2, 8)  # four would spill a latent's sums
     cuda = choices.cuda_decode and cuda_decode_supports(spec, group, layout.dtype, dtype)
     flash = choices.flash_prefill and flash_supports(spec, dtype) and layer.soft_cap is None
     return Tiling(
@@ -79,7 +80,7 @@ def choose_tiling(
         decode=(
             cuda_tile()
             if cuda
-            else triton_tile("decode", rows=(16,), warps=(4, 2, 8), stages=(3, 2, 4))
+            else triton_tile("decode", rows=(16,), warps=decode_warps, stages=(3, 2, 4))
         ),
         prefill=triton_tile("prefill", rows=(tall, 64), warps=warps, stages=(2, 3)),
         cuda_decode=cuda,
