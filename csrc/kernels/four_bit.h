@@ -1,8 +1,8 @@
 // Matmuls over weights of 4 bits, which stay at 4 bits in memory.
 //
-// A code is widened to the byte that int8 would store, and then takes int8's product with int8's
-// packed activations. For a few rows the bytes exist only in registers. For many, a task's tiles
-// are widened once into the thread's scratch memory. Both ways give the same bits.
+// A code is widened to a byte, and multiplied with int8's packed activations. For a few rows the
+// bytes exist only in registers. For many, a task's tiles are widened once into the thread's
+// scratch memory. Both ways give the same bits.
 #pragma once
 
 #include "kernels/matmul.h"
@@ -11,8 +11,13 @@ namespace ringserve::RINGSERVE_ISA {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+// AVX2 adds byte products in 16 bits, and int8 has to widen each such sum at once. With a bias of
+// 16, a widened code stays under 32, so a whole group's products fit: half the multiplications.
+constexpr int kCodeBiasShift = kNarrowSums ? 3 : 0;
+constexpr int kCodeBias = Int8::kBias >> kCodeBiasShift;
+
 // A format says what a code's value is, in units of kUnit. `widen` takes a code in each byte, and
-// gives its value plus Int8's bias. Each byte of `offsets` is that bias minus the zero point.
+// gives its value plus kCodeBias. Each byte of `offsets` is that bias minus the zero point.
 struct Int4 {
   static constexpr char kName[] = "int4";
   static constexpr bool kZeroPoints = true;
@@ -36,8 +41,8 @@ struct Fp4 {
     constexpr Table() : bytes{} {
       constexpr int kMagnitudes[] = {0, 1, 2, 3, 4, 6, 8, 12};
       for (int code = 0; code < 8; ++code) {
-        bytes[code] = uint8_t(Int8::kBias + kMagnitudes[code]);
-        bytes[code + 8] = uint8_t(Int8::kBias - kMagnitudes[code]);
+        bytes[code] = uint8_t(kCodeBias + kMagnitudes[code]);
+        bytes[code + 8] = uint8_t(kCodeBias - kMagnitudes[code]);
       }
     }
   };
@@ -109,7 +114,7 @@ class FourBitTile {
     RINGSERVE_UNROLL
     for (int v = 0; v < 2; ++v) {
       values[v] = load(scales() + v * kLanes);
-      offsets[v] = ((uint32_t{Int8::kBias} - (v ? zeros >> 4 : zeros & 15)) & 255) * kEachByte;
+      offsets[v] = ((uint32_t{kCodeBias} - (v ? zeros >> 4 : zeros & 15)) & 255) * kEachByte;
     }
   }
 
@@ -150,30 +155,62 @@ void store_four_bit(const Matrix& matrix, const WeightRow& row) {
   }
 }
 
-// sums += one pack of inputs, from `input` on, times the tile's widened codes.
-template <int Rows>
-RINGSERVE_INLINE void add_pack(Words (&sums)[Rows][2], const Words (&bytes)[2],
-                               const InputGroup<Int8>* inputs, int input) {
-  RINGSERVE_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const Words pack = Int8::input(inputs[r].values + input, 0);
+// The integer sums of `Run` inputs that share their scales, from input `first` of a group on.
+template <int Run, int Rows>
+class RunSums {
+ public:
+  RINGSERVE_INLINE RunSums(const InputGroup<Int8>* inputs, int first)
+      : inputs_(inputs), first_(first) {
     RINGSERVE_UNROLL
-    for (int v = 0; v < 2; ++v) sums[r][v] = Int8::dot(sums[r][v], bytes[v], pack);
+    for (int r = 0; r < Rows; ++r) sums_[r][0] = sums_[r][1] = kNarrowSums ? Words{} : start(r);
   }
-}
 
-// Where a row's sum over `Run` inputs starts; see add_scaled_sums. The packed `first_sum` cancels
-// the bias of a whole group, so a half has to find its own share of that.
-template <int Run>
-RINGSERVE_INLINE Words first_sum(const InputGroup<Int8>& inputs, int first) {
-  if constexpr (Run == kGroupSize) return splat(inputs.first_sum);
-  Words bias{};
-  RINGSERVE_UNROLL
-  for (int i = first; i < first + Run; i += Int8::kPack) {
-    bias = Int8::dot(bias, splat(Int8::kBias * kEachByte), Int8::input(inputs.values + i, 0));
+  // One pack of inputs, from `input` on, times the tile's widened codes.
+  RINGSERVE_INLINE void add(const Words (&bytes)[2], int input) {
+    RINGSERVE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Words pack = Int8::input(inputs_[r].values + input, 0);
+      RINGSERVE_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        sums_[r][v] = kNarrowSums ? dot_unsigned_bytes(sums_[r][v], bytes[v], pack)
+                                  : Int8::dot(sums_[r][v], bytes[v], pack);
+      }
+    }
   }
-  return kRounderBits - bias;
-}
+
+  RINGSERVE_INLINE void add_to(Floats (&totals)[Rows][2], const Floats (&scales)[2]) {
+    if constexpr (kNarrowSums) {
+      RINGSERVE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Words first_sum = start(r);
+        RINGSERVE_UNROLL
+        for (int v = 0; v < 2; ++v) sums_[r][v] = add_narrow(first_sum, sums_[r][v]);
+      }
+    }
+    add_scaled_sums(totals, sums_, scales, inputs_);
+  }
+
+ private:
+  // Where a row's sum starts; see add_scaled_sums. The packed `first_sum` cancels int8's bias over
+  // a whole group, so a half has to find its own share of the bias.
+  RINGSERVE_INLINE Words start(int row) const {
+    const InputGroup<Int8>& inputs = inputs_[row];
+    if constexpr (Run == kGroupSize) {
+      constexpr uint32_t kRestored = kRounderBits - (kRounderBits >> kCodeBiasShift);
+      return (splat(inputs.first_sum) >> kCodeBiasShift) + kRestored;
+    }
+    Words bias{};
+    RINGSERVE_UNROLL
+    for (int i = first_; i < first_ + Run; i += Int8::kPack) {
+      bias = Int8::dot(bias, splat(kCodeBias * kEachByte), Int8::input(inputs.values + i, 0));
+    }
+    return kRounderBits - bias;
+  }
+
+  const InputGroup<Int8>* inputs_;
+  int first_;
+  Words sums_[Rows][2];
+};
 
 // Widens in registers. `Run` inputs share a scale: a whole group, or half of one as in NVFP4.
 template <class C, int Run, int Rows>
@@ -184,20 +221,19 @@ template <class C, int Run, int Rows>
     RINGSERVE_UNROLL
     for (int first = 0; first < kGroupSize; first += Run) {
       Floats scales[2];
-      Words offsets[2], bytes[2], sums[Rows][2];
+      Words offsets[2], bytes[2];
       weights.load_scales(scales, offsets);
-      RINGSERVE_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = first_sum<Run>(inputs[r], first);
+      RunSums<Run, Rows> sums(inputs, first);
       RINGSERVE_UNROLL
       for (int i = first; i < first + Run; i += Int8::kPack) {
         if (i * kLanes % kCacheLine == 0) prefetch(weights.codes(i) + kStreamDistance);
         weights.widen(i, offsets, bytes);
-        add_pack(sums, bytes, inputs, i);
+        sums.add(bytes, i);
       }
       for (int i = 0; i < weights.kScaleBytes; i += kCacheLine) {
         prefetch(weights.zero_points() + kStreamDistance + i);
       }
-      add_scaled_sums(totals, sums, scales, inputs);
+      sums.add_to(totals, scales);
       weights.pass_inputs(Run);
     }
   }
@@ -235,14 +271,10 @@ template <class C, int Rows>
                                         int pass, int passes, Floats (*results)[2]) {
   Floats totals[Rows][2] = {};
   for (; groups > 0; --groups, ++weights, inputs += Int8::kRows) {
-    Words sums[Rows][2];
+    RunSums<kGroupSize, Rows> sums(inputs, 0);
     RINGSERVE_UNROLL
-    for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = splat(inputs[r].first_sum);
-    RINGSERVE_UNROLL
-    for (int i = 0; i < kGroupSize; i += Int8::kPack) {
-      add_pack(sums, weights->bytes[i / Int8::kPack], inputs, i);
-    }
-    add_scaled_sums(totals, sums, weights->scales, inputs);
+    for (int i = 0; i < kGroupSize; i += Int8::kPack) sums.add(weights->bytes[i / Int8::kPack], i);
+    sums.add_to(totals, weights->scales);
     if (pass >= next.kLines) continue;
     for (int line = pass; line < next.kLines; line += passes) prefetch<2>(next.line(line));
     next.next_group();
