@@ -49,6 +49,7 @@ GEMMA |= {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_s
 EXPERTS = {"model_type": "glm4_moe", "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4}
 EXPERTS |= {"topk_group": 2, "moe_intermediate_size": 2048, "first_k_dense_replace": 0}
 GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "head_dim": 64, "sliding_window": 128}
+HYBRID = {"num_hidden_layers": 2}
 SARVAM_105B = json.loads((SHAPES / "sarvam-105b" / "config.json").read_text())
 FORMATS = {
     "bf16": {},
@@ -72,6 +73,8 @@ FORMATS = {
         "model": {"model_type": "deepseek_v3"},
         "weights": {"activations": "dynamic", "group": 128},
     },
+    "qwen3.5": {"model": HYBRID | {"model_type": "qwen3_5_text", "full_attention_interval": 2}},
+    "lfm2": {"model": HYBRID | {"model_type": "lfm2", "full_attn_idxs": [1]}},
     "one-rank": {"ranks": 1, "weights": {"activations": "static"}},
 }
 

@@ -130,6 +130,19 @@ def test_latent_attention_compiles_and_sarvam_105b_in_fp8_fits_eight_gpus(triton
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2"])
+def test_the_recurrent_kernels_compile(triton_cache, name):
+    binaries = compile_for(90, [name], triton_cache)
+    kernels = {binary["kernel"] for binary in binaries}
+    assert kernels >= ALWAYS | {"causal_conv"}
+    assert ("gated_delta_rule" in kernels) == (name == "qwen3.5")
+    for binary in binaries:
+        print(binary)  # shown if it fails
+        check_binary(binary, name, 90)
+        assert binary["kernel"] != "gated_delta_rule" or not binary["spilled_bytes"]
+
+
+@pytest.mark.slow
 def test_compiling_with_the_oldest_triton_that_we_support(tmp_path):
     oldest = packages_with("triton==3.6.0")
     for capability, formats in ((90, ["qwen3", "fp8", "fp8-experts"]), (80, ["gpt-oss"])):

@@ -18,6 +18,7 @@ from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
 from ringserve.backends.device import DeviceBackend
 from ringserve.backends.torch import TorchBackend
 from ringserve.backends.torch.operators import TorchOperators
+from ringserve.config import StateSpec
 from ringserve.errors import StartupError
 from tests.backends.cuda.subjects import interpreter_only, open_device
 from tests.backends.cuda.tiny import LAYOUT, OPTIONS, Tiny, assert_same
@@ -32,6 +33,8 @@ def layout(dtype, *head_sizes, block_size=16, latent=0):
 
 
 BF16 = replace(OPTIONS, dtype="bfloat16", layout=layout("bfloat16", 64), max_tokens=128)
+SHORT_CONV = StateSpec(num_layers=10, channels=1024, taps=3, lag=2)
+DELTA_NET = replace(SHORT_CONV, taps=4, key_heads=16, value_heads=32, key_size=32, value_size=16)
 
 
 @pytest.fixture(autouse=True)
@@ -74,10 +77,18 @@ def test_the_kernels_that_every_step_needs_pass():
     assert find_failure(options, open_device(), KernelChoices()) is None
 
 
+@pytest.mark.parametrize("state", [SHORT_CONV, DELTA_NET], ids=["convolution", "DeltaNet"])
+def test_the_recurrent_kernels_pass(state):
+    options = replace(BF16, layout=replace(BF16.layout, state=state, state_blocks=99))
+    check = CHECKS["the recurrent kernels"]
+    assert self_check.run_check(check, options, open_device(), KernelChoices()) is None
+
+
 @pytest.mark.parametrize(
     "options",
     [
         slow(BF16),
+        slow(replace(BF16, layout=replace(BF16.layout, state=DELTA_NET, state_blocks=99))),
         slow(replace(BF16, layout=layout("fp8", 128, block_size=128), rotary_sizes=(16,))),
         slow(
             replace(OPTIONS, quantization="int8", layout=layout("int8", 32, 512), has_experts=True)
@@ -97,6 +108,7 @@ def test_sound_kernels_pass(options, caplog):
 
 SEVERAL = {
     "the experts' kernels": ["select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"],
+    "the recurrent kernels": ["causal_conv", "gated_delta_rule"],
     "the sampling kernels": ["adjust_logits", "filter_logits", "sample_rows"],
 }
 
@@ -108,6 +120,8 @@ SEVERAL = {
 def test_a_kernel_that_does_nothing_is_the_first_to_be_named(monkeypatch, name, kernel):
     disable(monkeypatch, kernel)
     cache = layout("bfloat16", 32, latent=32 * (name == "head_matmul"))
+    if name == "the recurrent kernels":
+        cache = replace(cache, state=DELTA_NET, state_blocks=99)
     options = replace(BF16, layout=cache, has_experts=True, has_four_bits=True)
     failure = find_failure(options, open_device(), KernelChoices())
     assert failure.startswith(f"{name} differs")

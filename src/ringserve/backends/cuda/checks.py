@@ -19,7 +19,9 @@ from ringserve.backends.protocol import (
     HostExpert,
     Operators,
     QuantizedMatrix,
+    RecurrentLayer,
     Router,
+    StateBatch,
 )
 from ringserve.backends.torch.formats import encode_fp8
 from ringserve.config import CacheLayout
@@ -28,7 +30,7 @@ from ringserve.step import UNBOUNDED, LogitsRequest, SamplingMetadata, StepResul
 MAX_TOKENS = 256
 MAX_LOGITS_REQUESTS = 4
 _WIDTH = 256
-_SLOTS = 256  # of the one ring, which is the whole pool
+_SLOTS = 256  # of the one ring, which is the whole pool but for a recurrent state
 _ORIGIN = (1 << 40) - 100  # past 32 bits, and 100 tokens before the ring wraps
 _LAYER = AttentionLayer(group=0, index=0, num_heads=6, scale=0.1, key_scale=0.5, value_scale=0.25)
 
@@ -53,7 +55,7 @@ class Harness:
         self._rotary = rotary
         self._random = np.random.default_rng(0)
         self._blocks = array("i", reversed(range(_SLOTS // layout.block_size)))
-        backend.allocate_cache(layout, len(self._blocks))
+        backend.allocate_cache(layout, len(self._blocks) + layout.state_blocks)
 
     def normal(self, *shape: int) -> HostArray:
         """Multiples of 1/16, which every dtype holds exactly."""
@@ -89,8 +91,8 @@ class Harness:
     ) -> Tensor:
         self._source[:tokens] = torch.from_numpy(self.normal(tokens, self._source.shape[1]))
         token_ids = array("i", self._random.integers(0, 64, tokens).tolist())
-        batch = Batch(token_ids, [self._group(tokens, past, probe)], list(logits_requests))
-        self.result = self.backend.run(batch)
+        groups, state = [self._group(tokens, past, probe)], self._state(tokens, past)
+        self.result = self.backend.run(Batch(token_ids, groups, list(logits_requests), state))
         return self._sink[: len(logits_requests) or tokens].to("cpu", copy=True)
 
     def pool(self) -> list[Tensor]:
@@ -109,6 +111,14 @@ class Harness:
             first = 1 if self.spec.latent_size else 0  # but a key and its latent lie together
             parts[first:] = [part.reshape(shape).transpose(1, 2) for part in parts[first:]]
         return [part.float().flatten() for part in parts]
+
+    def _state(self, tokens: int, past: int) -> StateBatch | None:
+        """Each step leaves its last token in the log, and the next one replays it."""
+        if self.layout.state is None:
+            return None
+        lag, first = min(past, 1), len(self._blocks)
+        run = array("q", [0, tokens, _ORIGIN + past, lag, lag + tokens - 1, 0])
+        return StateBatch(run, array("i", range(first, first + self.layout.state_blocks)))
 
     def _group(self, tokens: int, past: int, probe: bool) -> GroupBatch:
         """One chunk. It meets its first four tokens as sinks once they are out of the window."""
@@ -252,6 +262,29 @@ def head_matmul(harness: Harness) -> list[Tensor]:
     weight = harness.backend.load_heads(harness.normal(3, 40, 48) / 8)
     harness.prepare(3 * 64, lambda ops, x: ops.head_linear(x, weight))
     return [harness.step(3), harness.step(40)]  # each has a tile of its own
+
+
+def recurrent(harness: Harness) -> list[Tensor]:
+    """The model's kind of layer: Gated DeltaNet, or a short convolution."""
+    spec, backend = harness.layout.state, harness.backend
+    assert spec is not None
+    conv = backend.load_vector(harness.normal(spec.taps * spec.channels) / 2)
+    if spec.value_heads:
+        width = spec.channels + spec.value_heads * spec.value_size
+        gates = backend.load_linear([np.eye(2 * spec.value_heads, width, dtype="f")])
+        layer = RecurrentLayer(
+            index=0,
+            conv=conv,
+            decay_rates=backend.load_vector(abs(harness.normal(spec.value_heads)) / 8),
+            decay_bias=backend.load_vector(harness.normal(spec.value_heads)),
+            norm=backend.load_vector(harness.normal(spec.value_size)),
+            norm_eps=1e-6,
+        )
+        harness.prepare(width, lambda ops, x: ops.delta_net(x, ops.linear(x, gates), layer))
+    else:
+        layer = RecurrentLayer(index=0, conv=conv)
+        harness.prepare(3 * spec.channels, lambda ops, x: ops.short_conv(x, layer))
+    return [harness.step(6), harness.step(1, past=6), harness.step(1, past=7)]
 
 
 def _prepare_layer(harness: Harness, attend: bool = False) -> None:

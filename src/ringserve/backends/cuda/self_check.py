@@ -1,6 +1,7 @@
 """Compares each kernel with the torch backend on the CPU, on small inputs."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from ringserve.backends.cuda.choices import KernelChoices
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.protocol import BackendOptions
 from ringserve.backends.torch import TorchBackend
-from ringserve.config import CacheLayout, KvCacheSpec
+from ringserve.config import CacheLayout, KvCacheSpec, StateSpec
 
 # Of the error's norm against the result's. Rounding to bfloat16 makes about 0.005, and a kernel
 # that is wrong at all is seldom below 0.1.
@@ -40,6 +41,7 @@ CHECKS = {
     "the experts' kernels": Check(checks.experts),
     "grouped_matmul (4 bits)": Check(checks.four_bit_experts),
     "head_matmul": Check(checks.head_matmul),
+    "the recurrent kernels": Check(checks.recurrent),
     "rope_and_store": Check(checks.store, True),
     "norm_queries": Check(checks.norm_queries),
     "copy_slots": Check(checks.copy_slots),
@@ -62,6 +64,7 @@ def find_failure(options: BackendOptions, device: Device, choices: KernelChoices
         checks.four_bit_experts: options.has_four_bits and options.has_experts,
         checks.head_matmul: latent,
         checks.norm_queries: not latent,
+        checks.recurrent: model_layout(options).state is not None,
     }
     for name, check in CHECKS.items():
         if not needed.get(check.run, True):
@@ -81,6 +84,8 @@ def run_check(
         options, max_tokens=checks.MAX_TOKENS, max_logits_requests=checks.MAX_LOGITS_REQUESTS
     )
     for layout, rotary in list(_layouts(options))[: None if check.each_head_size else 1]:
+        if check.run is checks.recurrent:
+            layout = _with_small_state(layout, model_layout(options).state)
         tested = Harness(CudaBackend(small, device, choices), layout, rotary)
         symptom = _compare(check, tested, Harness(TorchBackend(small), layout, rotary))
         if not options.enforce_eager:
@@ -103,7 +108,18 @@ def _layouts(options: BackendOptions) -> Iterator[tuple[CacheLayout, int]]:
     for (size, latent), rotary in dict.fromkeys(pairs):
         kv_heads = 1 if latent else 2
         spec = KvCacheSpec(num_layers=1, num_kv_heads=kv_heads, head_size=size, latent_size=latent)
-        yield replace(layout, groups=(spec,)), rotary
+        yield replace(layout, groups=(spec,), state=None, state_blocks=0), rotary
+
+
+def _with_small_state(layout: CacheLayout, state: StateSpec | None) -> CacheLayout:
+    """One layer, with the model's taps and head sizes."""
+    assert state is not None
+    state = replace(state, num_layers=1, channels=64)
+    if state.value_heads:
+        channels = 2 * (state.key_size + state.value_size)
+        state = replace(state, key_heads=1, value_heads=2, channels=channels)
+    blocks = math.ceil(state.num_bytes / layout.block_bytes)
+    return replace(layout, state=state, state_blocks=blocks)
 
 
 def _compare(check: Check, tested: Harness, reference: Harness) -> str | None:
