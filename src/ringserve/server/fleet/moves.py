@@ -54,6 +54,7 @@ class Moves:
     def __init__(self, service: Service, sessions: Sessions, peers: Peers) -> None:
         self.under_way: dict[str, Move] = {}  # by stream, in or out
         self.arrived: WeakSet[Session] = WeakSet()
+        self._stranded: WeakSet[Session] = WeakSet()
         self._service = service
         self._sessions = sessions
         self._peers = peers
@@ -62,6 +63,16 @@ class Moves:
         self._holds: dict[asyncio.Event, Selector] = {}
         # A move that is forgotten, as all are by a restart, counts as made. That errs safely.
         self._abandoned: deque[str] = deque(maxlen=MAX_REMEMBERED_ENDINGS)
+
+    @property
+    def has_stranded(self) -> bool:
+        """Whether a stream is here whose socket was closed for a move that then failed.
+
+        Its client is trying to resume, so a drain must not take the stream for unwanted.
+        """
+        for session in [each for each in self._stranded if each.ended or each.attachment]:
+            self._stranded.discard(session)
+        return bool(self._stranded)
 
     async def send(
         self, session: Session, stream: Selector, link: PeerLink, displace: bool = False
@@ -146,6 +157,8 @@ class Moves:
         except BaseException:
             session.thaw()
             raise
+        if session.attachment:
+            self._stranded.add(session)
         session.disconnect(displaced=displace)
         outcome: str | None = "unconfirmed"
         try:

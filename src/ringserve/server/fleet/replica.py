@@ -38,7 +38,8 @@ class Replica:
     @property
     def is_handing_over(self) -> bool:
         """Whether a drain has streams left that peers may still take."""
-        return self.turns_sockets_away and self._task is not None and not self._task.done()
+        is_awaited = self.turns_sockets_away or self._moves.has_stranded
+        return is_awaited and self._task is not None and not self._task.done()
 
     @property
     def turns_sockets_away(self) -> bool:
