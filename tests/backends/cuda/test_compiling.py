@@ -58,13 +58,15 @@ def check_binary(binary, name, capability):
     assert binary["dependent"] == dependent == (binary["first_access"] == "griddepcontrol.wait")
     # Wide heads leave little shared memory to copy ahead into.
     roomy = name not in ("float32", "wide-heads") and (name, capability) != ("gemma", 89)
-    if binary["constants"].get("COLUMNS"):  # 4-bit weights, which must be fetched ahead
+    if kernel in MULTIPLYING and binary["constants"].get("COLUMNS"):  # 4-bit weights
         assert binary["buffers"] and min(binary["buffers"]) >= 2
         assert ("wgmma" in binary["matmuls"][0]) == (capability == 90)
     elif roomy and kernel in MULTIPLYING - {"probe_attention"}:
         # While one tile of keys and one of values are multiplied, later ones must be in flight.
         decodes = kernel == "paged_attention" and binary["constants"]["ROWS"] == 16
-        assert len(binary["buffers"]) == 2 and min(binary["buffers"]) >= 2 + decodes
+        copies_latents = (name, kernel) == ("sarvam-105b", "paged_attention")  # in FP8
+        assert len(binary["buffers"]) == 2 + copies_latents
+        assert min(binary["buffers"]) >= 2 + decodes
         assert binary["loop_waits"] and min(binary["loop_waits"]) >= (4 if decodes else 1)
 
 

@@ -69,9 +69,11 @@ def load_vectors(
     DTYPE: tl.constexpr,
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
+    CACHE: tl.constexpr = "",
 ) -> tl.tensor:
     d = tl.arange(0, SPAN)[None, :]
-    return widen(tl.load(pool + vectors[:, None] + d, held[:, None] & (d < HEAD), 0.0), DTYPE)
+    live = held[:, None] & (d < HEAD)
+    return widen(tl.load(pool + vectors[:, None] + d, live, 0.0, cache_modifier=CACHE), DTYPE)
 
 
 @triton.jit
@@ -95,10 +97,15 @@ def score_latents(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The latents, which are the values too, and `factor` times their part of the scores."""
-    latents = load_vectors(pool, offsets[0] + HEAD, held, queries.dtype, LATENT, queries.shape[1])
+    vectors = offsets[0] + HEAD
+    latents = load_vectors(pool, vectors, held, queries.dtype, LATENT, queries.shape[1])
     scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * factor
     if scales is not None:
         scores *= tl.load(scales + offsets[1] + BLOCK, held, 0.0)[None, :]
+    if pool.dtype.element_ty.primitive_bitwidth == 8:
+        # Triton does not prefetch a tile of bytes that two matmuls widen into different layouts.
+        # So each gets its own copy; the modifier keeps the two loads from being merged.
+        latents = load_vectors(pool, vectors, held, queries.dtype, LATENT, queries.shape[1], ".cg")
     return latents, scores
 
 
