@@ -20,12 +20,14 @@ constexpr int kAttentionVectors = 4;
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
 constexpr int kSpanCacheLevel = 0;
+constexpr int kPartCacheLevel = 2;  // with L1, 135M decodes 15% slower at a full ring on Zen 4
 #else
 // Ice Lake reads eight streams about a quarter faster than one, however far ahead that one is
 // prefetched. With four, decode is 5% slower and prefill 10% faster.
 constexpr int kWeightStreams = 8;
 constexpr int kStreamDistance = 512;
 constexpr int kSpanCacheLevel = 2;
+constexpr int kPartCacheLevel = 1;
 #endif
 constexpr int kByteBias = 128;
 constexpr int kMaxUnsignedByte = 255;
