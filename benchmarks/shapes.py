@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from benchmarks.gpu.models import model_folder
+from tests.support.checkpoints import SMOL
 
 SHAPES = {
     "Qwen3.5-0.8B": {
@@ -31,6 +32,7 @@ SHAPES = {
 FLAGS = [
     *("--load-format", "dummy", "--quantization", "int8", "--kv-cache-dtype", "int8"),
     *("--max-model-len", "8192", "--kv-cache-memory-bytes", "1G"),
+    *("--tokenizer", SMOL),  # the work is token ids, so any will do
     *("--only", "decode", "--only", "prefill"),
 ]
 

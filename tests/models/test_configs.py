@@ -186,7 +186,7 @@ def test_layers_that_share_keys_stay_in_one_stage(tmp_path):
     assert "more than the 3 stages" in message
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "deepseek-v3", "gemma4-per-layer", "gpt-oss"])
+@pytest.mark.parametrize("name", CASES)
 def test_dummy_weights(tmp_path, name):
     folder = unquantised(tmp_path, TINY | CASES[name])
     assert np.isfinite(scores(load(folder, load_format="dummy", quantization="fp8"))).all()

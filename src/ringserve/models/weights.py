@@ -194,7 +194,8 @@ def _repeat(values: HostArray, shape: list[int]) -> HostArray:
     return np.resize(values[: math.prod(shape)], shape)
 
 
-def _kept(shape: tuple[int, ...], *cuts: slice) -> list[int]:
+def _kept(shape: tuple[int, ...], rows: slice, columns: slice) -> list[int]:
+    cuts = rows, columns, *[ALL] * len(shape)
     return [len(range(size)[kept]) for size, kept in zip(shape, cuts, strict=False)]
 
 
