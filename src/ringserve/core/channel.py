@@ -9,6 +9,7 @@ from msgspec import msgpack
 from ringserve.execution.ranks.channel import zero
 
 _HEADER_BYTES = 8
+_BULK_BYTES = 128 << 10
 
 
 def encode(message: object) -> bytearray:
@@ -31,8 +32,19 @@ class CoreChannel:
     def send(self, data: bytearray) -> None:
         """If the other end has gone, `receive` is the one to say so."""
         with contextlib.suppress(OSError):
-            self.connection.sendall(data)
+            if len(data) < _BULK_BYTES:
+                self.connection.sendall(data)
+            else:
+                self._send_bulk(data)
         zero([data])
+
+    def _send_bulk(self, data: bytearray) -> None:
+        """A small buffer would make this thread wait for the reader dozens of times."""
+        option = socket.SOL_SOCKET, socket.SO_SNDBUF
+        usual = self.connection.getsockopt(*option) // 2  # Linux doubles what it is given
+        self.connection.setsockopt(*option, 4 << 20)
+        self.connection.sendall(data)
+        self.connection.setsockopt(*option, usual)
 
     def receive(self, wait: bool = True) -> Any:
         """Raises BlockingIOError if it would have to wait, and another OSError at the end."""

@@ -14,6 +14,7 @@ Arrays = list["array[Any]"]
 
 _HEADER = struct.Struct("<qqq")  # the kind, the number of arrays, the bytes that follow
 _ENTRY = struct.Struct("<cq")  # an array's type code and bytes
+_ZEROS = memoryview(bytes(16 << 10))
 
 
 class MessageKind(IntEnum):
@@ -86,7 +87,8 @@ class RankChannel:
 def zero(buffers: Iterable["array[Any] | bytearray"]) -> None:
     for buffer in filter(None, buffers):
         view = memoryview(buffer).cast("B")
-        view[:] = bytes(len(view))
+        for start in range(0, len(view), len(_ZEROS)):
+            view[start : start + len(_ZEROS)] = _ZEROS[: len(view) - start]
 
 
 def from_json(arrays: Arrays) -> Any:
