@@ -36,7 +36,7 @@ LLAMA_DRAFTS = {
 }
 SETTINGS = (
     *(Setting(OURS, weights, "int8 cache") for weights in ("int8", "int4")),
-    Setting(LLAMA, "Q4_K_M", "f16 cache with flash attention"),
+    Setting(LLAMA, "Q4_K_M", "f16 cache"),
 )
 
 

@@ -121,16 +121,18 @@ _BEST_AVX2: dict[Work, list[Setting]] = {
     "batch": _AVX2_PREFILL,
 }
 
-_FLASH = "f16 cache with flash attention"
-_BEST_4_BITS = [
-    *(Setting(OURS, each, "int8 cache") for each in ("int4", "int8")),
-    Setting(LLAMA, "Q4_K_M", _FLASH),
+_OWN_4_BITS = [Setting(OURS, each, "int8 cache") for each in ("int4", "int8")]
+_OTHERS_4_BITS = [
     Setting(IK, "Q4_0 repacked", "Q8_0 cache with flash attention"),
-    Setting(OPENVINO, "int4", "paged u8 cache"),
+    Setting(OPENVINO, "int4 in groups of 128", "paged u8 cache"),
 ]
+# With flash attention, llama.cpp decodes half as fast at depth, but reads a prompt a little faster.
+_DECODE_4_BITS = [Setting(LLAMA, each, "f16 cache") for each in ("Q4_K_M", "Q4_0")]
+_PREFILL_4_BITS = [Setting(LLAMA, "Q4_K_M", "f16 cache with flash attention")]
 
 
 def best_settings(work: Work, kernel_set: str, bits: int) -> list[Setting]:
     if bits == 4:
-        return _BEST_4_BITS
+        llama = _DECODE_4_BITS if work == "decode" else _PREFILL_4_BITS
+        return [*_OWN_4_BITS, *llama, *_OTHERS_4_BITS]
     return [*_OWN, *(_BEST if kernel_set == "avx512_bf16" else _BEST_AVX2)[work]]
