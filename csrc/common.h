@@ -34,7 +34,6 @@ RINGSERVE_SHARED constexpr size_t row_stride(int64_t width) {
   return round_up(width, kRowAlignment);
 }
 
-// Into the L1 cache by default. For weights, prefetching only into L2 was 10% slower on Zen 5.
 template <int CacheLevel = 1>
 RINGSERVE_SHARED void prefetch(const void* address) {
   __builtin_prefetch(address, 0, CacheLevel == 1 ? 3 : 2);

@@ -12,6 +12,9 @@ namespace ringserve {
 namespace avx512_bf16 {
 extern const KernelSet kKernels;
 }
+namespace avx512_bf16_zen4 {  // the same arithmetic, with other prefetches
+extern const KernelSet kKernels;
+}
 namespace avx512 {
 extern const KernelSet kKernels;
 }
@@ -45,6 +48,7 @@ std::vector<Candidate> candidates() {
       __builtin_cpu_supports("avx512vnni");
   const bool has_bf16 =
       has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  const bool is_zen4 = has_bf16 && __builtin_cpu_is("amdfam19h");
 #elif defined(__aarch64__) && defined(__linux__)
   const bool has_dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
@@ -54,7 +58,7 @@ std::vector<Candidate> candidates() {
 #endif
   return {
 #if defined(__x86_64__)
-      {"avx512_bf16", avx512_bf16::kKernels, has_bf16},
+      {"avx512_bf16", is_zen4 ? avx512_bf16_zen4::kKernels : avx512_bf16::kKernels, has_bf16},
       {"avx512", avx512::kKernels, has_avx512},
       {"avx2", avx2::kKernels, has_avx2},
 #elif defined(__aarch64__)

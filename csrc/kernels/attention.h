@@ -212,9 +212,9 @@ class AttentionWorker {
         keys[v] = reinterpret_cast<const Stored*>(part[0] + shift) + index * F::kPack;
         ahead[v] = reinterpret_cast<const Stored*>(part[lead] + shift) + index * F::kPack;
         if constexpr (F::kScaled && Fetch) {
-          prefetch<kPartCacheLevel>(part[lead] + scales_offset + index * sizeof(float));
-          prefetch<kPartCacheLevel>(*prefetch_order_.values(key + v * width) +
-                                    cache.value_scales_offset + index * sizeof(float));
+          prefetch<kFetchLevel>(part[lead] + scales_offset + index * sizeof(float));
+          prefetch<kFetchLevel>(*prefetch_order_.values(key + v * width) +
+                                cache.value_scales_offset + index * sizeof(float));
         }
         RINGSERVE_UNROLL
         for (int r = 0; r < Rows; ++r) {
@@ -227,7 +227,7 @@ class AttentionWorker {
       for (int d = 0; d < size; d += F::kPack, offset += pack_stride) {
         RINGSERVE_UNROLL
         for (int v = 0; v < kAttentionVectors * Fetch; ++v)
-          prefetch<kPartCacheLevel>(ahead[v] + offset);
+          prefetch<kFetchLevel>(ahead[v] + offset);
         accumulate<F>(sums, [&](int v) { return keys[v] + offset; }, queries + d, kMaxQuerySize);
       }
       RINGSERVE_UNROLL
@@ -423,13 +423,13 @@ class AttentionWorker {
           const auto* values = reinterpret_cast<const Stored*>(part[0]) + offset;
           const ptrdiff_t distance = part[lead] - part[0];
           if (F::kScaled && Fetch)
-            prefetch<kPartCacheLevel>(part[lead] + scales_offset + (key & mask) * sizeof(float));
+            prefetch<kFetchLevel>(part[lead] + scales_offset + (key & mask) * sizeof(float));
           const Input* weights = reinterpret_cast<const Input*>(weights_) + key;
           for (int i = 0; i < run; i += F::kPack, values += value_size * F::kPack) {
             RINGSERVE_UNROLL
             for (int j = 0; j < kAttentionVectors * kVector * int(sizeof(Stored)) * Fetch;
                  j += kCacheLine) {
-              prefetch<kPartCacheLevel>(reinterpret_cast<Part>(values) + distance + j);
+              prefetch<kFetchLevel>(reinterpret_cast<Part>(values) + distance + j);
             }
             accumulate<typename F::Values>(
                 sums, [values](int v) { return values + v * kVector; }, weights + i, kSpanKeys);
@@ -468,7 +468,7 @@ class AttentionWorker {
             const int run = key / kMinBlockSize + i / kMinBlockSize;
             const size_t offset = i % kMinBlockSize * value_size + d * F::kPack;
             const auto* values = reinterpret_cast<const Stored*>(runs[run] + offset);
-            if (Fetch) prefetch<kPartCacheLevel>(ahead[run] + offset);
+            if (Fetch) prefetch<kFetchLevel>(ahead[run] + offset);
             accumulate<typename F::Values>(
                 narrow, [values](int v) { return values + v * kVector; },
                 weights_[0] + first + key + i, kSpanKeys);

@@ -226,12 +226,12 @@ template <class C, int Run, int Rows>
       RunSums<Run, Rows> sums(inputs, first);
       RINGSERVE_UNROLL
       for (int i = first; i < first + Run; i += Int8::kPack) {
-        if (i * kLanes % kCacheLine == 0) prefetch(weights.codes(i) + kStreamDistance);
+        if (i * kLanes % kCacheLine == 0) prefetch<kFetchLevel>(weights.codes(i) + kStreamDistance);
         weights.widen(i, offsets, bytes);
         sums.add(bytes, i);
       }
       for (int i = 0; i < weights.kScaleBytes; i += kCacheLine) {
-        prefetch(weights.zero_points() + kStreamDistance + i);
+        prefetch<kFetchLevel>(weights.zero_points() + kStreamDistance + i);
       }
       sums.add_to(totals, scales);
       weights.pass_inputs(Run);

@@ -105,7 +105,7 @@ RINGSERVE_INLINE void add_inputs(typename F::Sum (&sums)[Rows][2], const WeightG
   const auto add_step = [&](const auto* lanes, int input) __attribute__((always_inline)) {
     RINGSERVE_UNROLL
     for (int i = 0; i < kStep * kInputBytes; i += kCacheLine, fetched += ahead.stride) {
-      prefetch(fetched);
+      prefetch<kFetchLevel>(fetched);
     }
     RINGSERVE_UNROLL
     for (int i = 0; i < kStep; i += F::kPack, lanes += F::kPack * kTileLanes) {
@@ -162,9 +162,9 @@ RINGSERVE_INLINE void add_scaled_group(Floats (&totals)[Rows][2], const WeightGr
   for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = splat(inputs[r].first_sum);
   add_inputs<F, kGroupSize>(sums, weights, inputs, 0, ahead);
   if constexpr (WeightGroup<F>::kScalesApart) {
-    prefetch(weights.scales() + kStreamDistance / 4);
+    prefetch<kFetchLevel>(weights.scales() + kStreamDistance / 4);
   } else {
-    prefetch(ahead.address);
+    prefetch<kFetchLevel>(ahead.address);
     ahead.address += ahead.stride * size_t{WeightGroup<F>::kScaleBytes} / kCacheLine;
   }
   add_scaled_sums(totals, sums, {load(weights.scales()), load(weights.scales() + kLanes)}, inputs);
@@ -199,7 +199,7 @@ template <class F, int Rows>
   WeightGroup<F> weights(matrix, tile);
   const float* scales = tile_scales(matrix, tile);
   for (int first = 0; first < matrix.inputs; first += matrix.scale_group, scales += kTileLanes) {
-    for (int v = 0; v < 2; ++v) prefetch(scales + 4 * kTileLanes + v * kLanes);
+    for (int v = 0; v < 2; ++v) prefetch<kFetchLevel>(scales + 4 * kTileLanes + v * kLanes);
     Floats sums[Rows][2] = {};
     const unsigned end = min(first + matrix.scale_group, matrix.inputs);
     for (unsigned i = first; i < end; i += kScaleAlignment) {

@@ -103,7 +103,7 @@ class PrefetchOrder {
 
   // Inlined, because GCC drops the call of a function that only prefetches.
   RINGSERVE_INLINE void fetch(int p) const {
-    for (int i = 0; i < part_bytes_; i += kCacheLine) prefetch<kPartCacheLevel>(parts_[p] + i);
+    for (int i = 0; i < part_bytes_; i += kCacheLine) prefetch<kFetchLevel>(parts_[p] + i);
   }
 
   Part parts_[4 * kSpanKeys / kMinBlockSize];

@@ -18,7 +18,7 @@ constexpr int kAttentionVectors = 2;
 constexpr int kWeightStreams = 4;
 constexpr int kStreamDistance = 768;
 constexpr int kSpanCacheLevel = 1;
-constexpr int kPartCacheLevel = 1;
+constexpr int kFetchLevel = 1;
 constexpr int kByteBias = 128;
 // vpmaddubsw adds each pair of products in 16 bits, so the broadcast operand is scaled to make such
 // sums fit. Moving signs between the operands instead keeps a third of a bit, for 30% more time.

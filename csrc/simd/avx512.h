@@ -16,18 +16,25 @@ constexpr int kFloatRows = 12;
 constexpr int kByteRows = 6;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
-#if defined(__AVX512BF16__)
+#if defined(RINGSERVE_ZEN4)
+// Prefetching only into L2 takes 5% off the time of Zen 4's matmuls, and a third off attention's.
+constexpr int kWeightStreams = 1;
+constexpr int kStreamDistance = 6144;
+constexpr int kSpanCacheLevel = 0;
+constexpr int kFetchLevel = 2;
+#elif defined(__AVX512BF16__)
+// On Zen 5, it makes matmuls 10% slower.
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
 constexpr int kSpanCacheLevel = 0;
-constexpr int kPartCacheLevel = 2;  // with L1, 135M decodes 15% slower at a full ring on Zen 4
+constexpr int kFetchLevel = 1;
 #else
 // Ice Lake reads eight streams about a quarter faster than one, however far ahead that one is
 // prefetched. With four, decode is 5% slower and prefill 10% faster.
 constexpr int kWeightStreams = 8;
 constexpr int kStreamDistance = 512;
 constexpr int kSpanCacheLevel = 2;
-constexpr int kPartCacheLevel = 1;
+constexpr int kFetchLevel = 1;
 #endif
 constexpr int kByteBias = 128;
 constexpr int kMaxUnsignedByte = 255;

@@ -18,7 +18,7 @@ constexpr int kAttentionVectors = 4;
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
 constexpr int kSpanCacheLevel = 0;
-constexpr int kPartCacheLevel = 1;
+constexpr int kFetchLevel = 1;
 // sdot takes two signed operands.
 constexpr int kByteBias = 0;
 constexpr int kMaxUnsignedByte = 127;
