@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from benchmarks.compare.__main__ import ORDER
 from benchmarks.compare.settings import ALL, best_settings
 from ringserve.measure.workload import WORKS
 from tests.support.checkpoints import tiny_checkpoint
@@ -11,22 +12,14 @@ from tests.support.wheels import ROOT, run
 
 SMALL = [
     *("--threads", 1, "--window", 60, "--rounds", 1, "--decode-tokens", 8, "--prefill-tokens", 40),
-    *(
-        "--batch-size",
-        3,
-        "--input-len",
-        10,
-        "--output-len",
-        5,
-        "--settings",
-        "ringserve, int8, int8",
-    ),
+    *("--batch-size", 3, "--input-len", 10, "--output-len", 5),
+    *("--settings", "ringserve, int8, int8"),
 ]
 
 
-@pytest.mark.parametrize("avx2", [False, True])
-def test_the_best_settings_exist(avx2):
-    assert {each for work in WORKS for each in best_settings(work, avx2)} <= set(ALL)
+@pytest.mark.parametrize(("kernel_set", "bits"), [("avx2", 8), ("avx512_bf16", 8), ("avx2", 4)])
+def test_the_best_settings_exist(kernel_set, bits):
+    assert {each for work in WORKS for each in best_settings(work, kernel_set, bits)} <= set(ALL)
 
 
 def test_the_comparison_times_each_work_through_the_server(tiny_model):
@@ -34,7 +27,7 @@ def test_the_comparison_times_each_work_through_the_server(tiny_model):
         sys.executable, "-m", "benchmarks.compare", "--model", tiny_model, *SMALL, cwd=ROOT
     )
     rows = [line.split("|") for line in output.splitlines() if line.startswith("| ringserve")]
-    assert len(rows) == len(WORKS)
+    assert len(rows) == len(ORDER)
     # Tokens a second: a tiny model's milliseconds can round to zero.
     assert all(float(row[2].replace(",", "")) > 0 for row in rows)
 
