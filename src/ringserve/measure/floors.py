@@ -52,13 +52,15 @@ class Floors:
     def measure_rates(self) -> Rates:
         """They move from minute to minute on a shared machine, so measure them beside the work."""
         probe = min(int(self.passes("decode")[0].bytes), _MAX_PROBE_BYTES)
+
+        def peak(dtype: str) -> float:
+            return peak_operations(_MULTIPLIED_AS.get(dtype, dtype), self.threads)
+
         return Rates(
             read_bandwidth(probe, self.threads),
-            *(
-                peak_operations(_MULTIPLIED_AS.get(name, name), self.threads)
-                for name in (self.formats.multiplied_as, self.layout.dtype)
-            ),
-            peak_operations("float32", self.threads) if self.layout.state else math.inf,
+            peak(self.formats.multiplied_as),
+            peak(self.layout.dtype),
+            peak("float32") if self.layout.state else math.inf,
         )
 
     def seconds(self, work: Work, rates: Rates) -> float:

@@ -86,7 +86,7 @@ class Recurrence:
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> Launch:
         spec, (planes, num_blocks, words) = self.spec, self.pool.shape
-        common = {"pool": self.pool, "inputs": self.inputs, "runs": self.runs}
+        common: dict[str, Any] = {"pool": self.pool, "inputs": self.inputs, "runs": self.runs}
         common |= {"num_blocks": num_blocks, "first_word": self.layer.index * spec.layer_floats}
         common |= {"PLANES": planes, "WORDS": words, "CHANNELS": spec.channels, "LAG": spec.lag}
         common |= {"LOG_ROWS": spec.log_rows, "WIDTH": spec.log_width}
