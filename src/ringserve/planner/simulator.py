@@ -36,15 +36,12 @@ class Contiguous(BlockTable):
         super().__init__(pool, layout)
         self.tokens = tokens
 
-    @property
-    def empty_slots(self) -> int:
-        return self.num_held * self.layout.block_size - self.length * len(self.groups)
-
     def peak(self, end: int, step_tokens: int) -> int:
-        return blocks_for(self.tokens, self.layout.block_size) * len(self.groups)
+        each = blocks_for(self.tokens, self.layout.block_size)
+        return each * len(self.groups) + self.layout.state_blocks
 
-    def missing(self, end: int) -> int:
-        return super().missing(self.tokens)
+    def _missing_in_each_group(self, end: int) -> int:
+        return super()._missing_in_each_group(self.tokens)
 
     def trim(self, computed: int) -> None:
         """Nothing is given back before the request ends."""
