@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from ringserve.backends.cpu import CpuBackend, _native
-from ringserve.backends.cpu.int4 import INT4_GROUP, quantize_int4
+from ringserve.backends.cpu.int4 import quantize_int4
 from ringserve.backends.cpu.machine import ISA_VARIABLE
-from ringserve.backends.protocol import FP4_VALUES, QuantizedMatrix
+from ringserve.backends.protocol import FP4_VALUES, INT4_GROUP, QuantizedMatrix
 from tests.backends.rig import Subject, normal, plain_step
 
 

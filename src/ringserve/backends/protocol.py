@@ -28,6 +28,7 @@ FP8_MAX = 448.0
 # FP4 is E2M1. These are its values by code: bit 3 is the sign.
 FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 INT4_MIDPOINT = 8  # the zero point of a symmetric matrix
+INT4_GROUP = 32  # inputs under one scale, in a matrix that ringserve quantises itself
 
 CHUNK_COLUMNS = ("first_row", "num_tokens", "position", "first_segment", "num_segments", "probe")
 SEGMENT_COLUMNS = (

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import numpy.typing as npt
 
-from ringserve.backends.cpu.int4 import INT4_GROUP, quantize_int4
-from ringserve.backends.protocol import HostArray, QuantizedMatrix
+from ringserve.backends.protocol import INT4_GROUP, HostArray, QuantizedMatrix
 from ringserve.models.config import ModelConfig
 from ringserve.models.quantization import Scheme
 from ringserve.models.tensor_names import is_projection
@@ -29,6 +28,8 @@ def becomes_int4(module: str, model: ModelConfig) -> bool:
 
 def quantize(matrix: HostArray, values: HostArray | None = None) -> QuantizedMatrix:
     """`values` is the value projection that reads the same inputs, if there is one."""
+    from ringserve.backends.cpu.int4 import quantize_int4  # a GPU's host need not build it
+
     return quantize_int4(matrix, None if values is None else _importance(values))
 
 

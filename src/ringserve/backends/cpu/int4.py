@@ -5,9 +5,7 @@ import numpy.typing as npt
 
 from ringserve.backends.cpu import _native
 from ringserve.backends.cpu.machine import choose_kernel_set, default_threads
-from ringserve.backends.protocol import HostArray, QuantizedMatrix
-
-INT4_GROUP = 32
+from ringserve.backends.protocol import INT4_GROUP, HostArray, QuantizedMatrix
 
 
 def quantize_int4(
