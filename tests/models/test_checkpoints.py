@@ -63,7 +63,7 @@ def test_truncated_weights(folder, kept):
         ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok must be at most 4"),
         ({"model_type": "glm4_moe", "n_group": 3}, "n_group"),
         ({"model_type": "sarvam_moe", "score_function": "softmax"}, "score_function"),
-        ({"model_type": "deepseek_v3"}, "'deepseek_v3'"),
+        ({"model_type": "jamba"}, "'jamba'"),
         ({"model_type": "qwen3", "use_qk_norm": False}, "use_qk_norm"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),

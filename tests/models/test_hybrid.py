@@ -86,7 +86,8 @@ def test_every_rank_of_a_published_model_has_room_for_its_state(folder):
     for sizes in ((1, 1), (8, 1), (4, 3), (1, 32)):
         for shard in plan_shards(config, *sizes):
             own = shard.layout(config, whole)
-            assert own.state.num_bytes <= own.state_blocks * own.block_bytes
+            assert (own.state is not None) == bool(shard.recurrent_layers(config))
+            assert not own.state or own.state.num_bytes <= own.state_blocks * own.block_bytes
 
 
 def test_lfm2s_published_keys_are_all_understood(tmp_path):

@@ -51,7 +51,8 @@ def test_the_sliders_show_the_planners_own_figures(visit, planner):
     page = visit(planner.url)
     expect(tile(page, "Saving at 51,250 tokens")).to_have_text("92%")
     for label, key in [
-        *[("Model", "ArrowLeft"), ("Hardware", "End"), ("Sinks", "End")],
+        *[("Model", "ArrowLeft")] * 2,
+        *[("Hardware", "End"), ("Sinks", "End")],
         *[("Window", "ArrowLeft"), ("Streams", "ArrowRight")],
     ]:
         page.get_by_role("slider", name=label, exact=True).press(key)

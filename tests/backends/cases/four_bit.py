@@ -44,6 +44,16 @@ def weights_of(matrix):
     return values @ (matrix.input_order[:, None] == np.arange(matrix.shape[1])).astype("f")
 
 
+def exact_in_int8(rng, rows, inputs, order):
+    """Activations of -1, 0 and 1. AVX2's scale covers a pair's sum, so no pair adds up to 2."""
+    x = rng.integers(-1, 2, (rows, inputs)).astype(np.float32)
+    columns = range(inputs) if order is None else order
+    for left, right in zip(columns[::2], columns[1::2], strict=False):
+        if min(left, right) >= 0:
+            x[x[:, left] == x[:, right], right] = 0
+    return x
+
+
 def _linear(parts, bias):
     def build(backend):
         weight, inputs = backend.load_linear(parts, bias), parts[0].shape[1]
@@ -63,8 +73,7 @@ class FourBitCases:
             sizes = rng.integers(1, 60, size=rng.integers(1, 4))
             parts = [four_bit_matrix(rng, kind, size, inputs, group, own) for size in sizes]
             bias = pick(rng, None, normal(rng, sum(sizes)))
-            # These are exact even where a backend rounds the activations to int8.
-            x = rng.integers(-1, 2, (pick(rng, 1, 5, 31, 70), inputs)).astype(np.float32)
+            x = exact_in_int8(rng, pick(rng, 1, 5, 31, 70), inputs, own)
             actual = subject.rig(_linear(parts, bias)).run(plain_step([0] * len(x)), x=x)["y"]
             matrix, bias = np.concatenate([*map(weights_of, parts)]), 0 if bias is None else bias
             size = np.abs(x) @ np.abs(matrix).T + np.abs(bias)
