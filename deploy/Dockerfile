@@ -6,11 +6,12 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BUILD_IMAGE} AS build
 ARG EXTRAS=""
 WORKDIR /src
-COPY .gitignore CMakeLists.txt LICENSE README.md pyproject.toml ./
+COPY .gitignore CMakeLists.txt LICENSE README.md constraints.txt pyproject.toml ./
 COPY csrc csrc
 COPY src src
 COPY deploy deploy
-RUN python3 -m deploy.bundle.build --extras "$EXTRAS" --out /bundle
+RUN PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
+    python3 -m deploy.bundle.build --extras "$EXTRAS" --out /bundle
 
 FROM scratch AS bundle
 COPY --from=build /bundle /

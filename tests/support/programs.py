@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringserve-tests"
+
 
 def conda_program(name, package):
     def install(folder):
@@ -33,8 +35,7 @@ def debian_program(name, package, programs="usr/bin"):
 def _program(name, package, programs, installer, install):
     if found := shutil.which(name):
         return Path(found)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringserve-tests"
-    folder = cache / package
+    folder = CACHE / package
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
