@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
@@ -24,6 +25,10 @@ class Socket:
 
     def __init__(self, server, key=None, **options):
         headers = {"Authorization": f"Bearer {key}"} if key else None
+        if context := options.get("ssl"):
+            # This client reads on one thread and writes on another. In TLS 1.3 a session ticket
+            # can arrive as the request is written, and the connection then hangs.
+            context.maximum_version = ssl.TLSVersion.TLSv1_2
         self._stack = ExitStack()
         self.raw = self._stack.enter_context(
             connect(
