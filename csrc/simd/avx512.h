@@ -23,7 +23,7 @@ constexpr int kStreamDistance = 6144;
 constexpr int kSpanCacheLevel = 0;
 constexpr int kFetchLevel = 2;
 #elif defined(__AVX512BF16__)
-// On Zen 5, it makes matmuls 10% slower.
+// On Zen 5, prefetching only into L2 makes matmuls 10% slower.
 constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
 constexpr int kSpanCacheLevel = 0;

@@ -22,7 +22,7 @@ constexpr int kWeightStreams = 1;
 constexpr int kStreamDistance = 8192;
 // The cache level into which attention prefetches a whole span of an int8 cache, or 0 for none.
 constexpr int kSpanCacheLevel = 0;
-// The cache level into which weights, and the next few blocks of the cache, are prefetched.
+// The cache level into which weights, and the next few KV blocks, are prefetched.
 constexpr int kFetchLevel = 1;
 
 // Added to the stored operand of dot_biased_bytes, where the instruction wants it unsigned.

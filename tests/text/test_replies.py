@@ -164,5 +164,5 @@ def test_refusals_name_the_cause_and_not_the_text(load, options, message):
 
 
 def test_an_unknown_parser_is_refused_by_name():
-    with pytest.raises(StartupError, match=r"kimi_k9 .* hermes, .*llama3_json"):
+    with pytest.raises(StartupError, match=r"kimi_k9 .* hermes, lfm2, llama3_json"):
         check_parsers("kimi_k9", None)

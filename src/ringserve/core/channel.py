@@ -9,7 +9,7 @@ from msgspec import msgpack
 from ringserve.execution.ranks.channel import zero
 
 _HEADER_BYTES = 8
-_BULK_BYTES = 128 << 10
+_BULK_BYTES = 128 << 10  # such as a part of a moving stream's blocks
 
 
 def encode(message: object) -> bytearray:
