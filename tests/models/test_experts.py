@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ringserve import SamplingParams
+from ringserve.config import EngineConfig
+from ringserve.execution.runner import Runner
 from ringserve.models.convert import write_quantized
 from tests.models.families import save_multimodal, save_tiny
 from tests.models.fp8_checkpoints import write_fp8_method
@@ -47,6 +49,14 @@ def test_quantize_writes_what_quantising_at_load_gives(tmp_path, name):
     source, out = save_tiny(tmp_path / "source", name), tmp_path / "fp8"
     assert write_quantized(source, out) < 0.6 * (source / "model.safetensors").stat().st_size
     assert scores(load(out)) == scores(load(source, quantization="fp8")) != scores(load(source))
+
+
+def test_async_scheduling_counts_only_the_experts_that_a_token_reads(tmp_path, monkeypatch):
+    config = EngineConfig(model=str(save_tiny(tmp_path, "granitemoe")), backend="cpu", threads=2)
+    held = Runner(config).weight_bytes
+    for share, overlaps in ((0.9, True), (0.2, False)):
+        monkeypatch.setattr("ringserve.backends.cpu.backend._MAX_OVERLAPPED_BYTES", share * held)
+        assert Runner(config).overlaps == overlaps
 
 
 def test_fp8_blocks_in_each_expert(tmp_path):

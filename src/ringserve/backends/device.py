@@ -40,9 +40,8 @@ class Launcher(Protocol):
 
 @runtime_checkable
 class ThreadedBackend(Launcher, Protocol):
-    @property
-    def overlaps(self) -> bool:
-        """Whether to `launch` the loaded model's steps, and not `run` them. They have no links."""
+    def overlaps(self, bytes_per_token: int) -> bool:
+        """Whether to `launch`, and not `run`, steps that read this much and have no links."""
 
 
 @runtime_checkable

@@ -14,6 +14,7 @@ from ringserve.models.config import ModelConfig, read_model_config
 from ringserve.models.decoder import Peers
 from ringserve.models.formats import Formats, check_format_flags, choose_formats, open_weights
 from ringserve.models.loader import load_decoder
+from ringserve.models.parameters import weight_bytes
 from ringserve.models.quantization import FOUR_BIT_FORMATS
 from ringserve.models.sharding import Shard, cache_layout
 from ringserve.models.weights import WeightSource
@@ -110,8 +111,9 @@ class Worker:
         self.weight_bytes = backend.weight_bytes
         self.on_gpu = self._device is not None
         self._launcher: Launcher | None = self._device
-        if isinstance(backend, ThreadedBackend) and backend.overlaps and peers == Peers():
-            self._launcher = backend
+        if isinstance(backend, ThreadedBackend) and peers == Peers():
+            sizes = weight_bytes(model, formats, shard)
+            self._launcher = backend if backend.overlaps(sizes.active + sizes.head) else None
         self.overlaps = self._launcher is not None
 
     def share_sampled_tokens(self, broadcast: Link) -> bool:

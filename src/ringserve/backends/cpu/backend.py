@@ -55,9 +55,8 @@ class CpuBackend(WeightLoader):
         self._threads = threads
         self._newest: Callable[[], NativeStep | None] = lambda: None  # until it is collected
 
-    @property
-    def overlaps(self) -> bool:
-        return self._threads > 1 and self.weight_bytes <= _MAX_OVERLAPPED_BYTES
+    def overlaps(self, bytes_per_token: int) -> bool:
+        return self._threads > 1 and bytes_per_token <= _MAX_OVERLAPPED_BYTES
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         specs = [(g.num_layers, g.num_kv_heads, g.head_size, g.latent_size) for g in layout.groups]
