@@ -22,6 +22,17 @@ const Matrix& widest(std::span<const Matrix> matrices, bool down) {
   return *found;
 }
 
+// A lone token is row 0 for each of its experts, so they all read it where it lies.
+bool reads_in_place(const MoeLayer& layer) { return layer.num_tokens == 1 && layer.packed_input; }
+
+// The matmul prefetches only within its matrix, and the next expert's lies elsewhere.
+// It is inlined, because GCC drops the call of a function that only prefetches.
+[[gnu::always_inline]] inline void prefetch_start(const Streams& weights) {
+  for (int offset = 0; offset * weights.count < kFetchDistance / 2; offset += kCacheLine) {
+    for (int s = 0; s < weights.count; ++s) prefetch(weights.data + s * weights.bytes + offset);
+  }
+}
+
 }  // namespace
 
 void ExpertRunner::reserve(std::span<const Matrix> matrices, int top_k, int max_tokens) {
@@ -85,10 +96,13 @@ void ExpertRunner::multiply(const MoeLayer& layer, ThreadPool& pool, bool down) 
   const int groups = divide_up(down ? widest_[1]->outputs : widest_[1]->inputs, kGroupSize);
   pool.for_each(num_bands_ * groups, [&](int task, int thread) {
     const Band& band = bands_[task / groups];
+    if (const int next = task / groups + 1; task + 1 == next * groups && next < num_bands_) {
+      prefetch_start(layer.matrices[2 * bands_[next].expert + down].streams);
+    }
     const Matmul matmul{
         .matrix = layer.matrices[2 * band.expert + down],
         .gating = layer.gating,
-        .input = packed_rows(band, down),
+        .input = !down && reads_in_place(layer) ? layer.packed_input : packed_rows(band, down),
         .output = down ? Rows{output_rows_.row(band.first_slot), output_rows_.stride} : Rows{},
         .packed = down ? nullptr : packed_rows(band, true),
     };
@@ -102,7 +116,7 @@ void ExpertRunner::run(const MoeLayer& layer, ThreadPool& pool, Streams next_wei
   use_memory(layer.matrices, layer.num_tokens * layer.top_k);
   sort(layer);
   pool.expect({});
-  pool.for_each(num_bands_, [&](int task, int) {
+  pool.for_each(reads_in_place(layer) ? 0 : num_bands_, [&](int task, int) {
     const Band& band = bands_[task];
     const Matrix& gate_up = layer.matrices[2 * band.expert];
     void* packed = packed_rows(band, false);
