@@ -1,10 +1,12 @@
 """Keys, origins, hosts and mutual TLS."""
 
+import asyncio
 import json
 import ssl
 
 import httpx
 import pytest
+from websockets.asyncio.client import connect as connect_async
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
@@ -18,9 +20,12 @@ OPEN = {"type": "open", "window": 16}
 
 
 def first_reply(url, frame=OPEN, **options):
-    with connect(f"{url}/v1/streams", **options) as socket:
-        socket.send(json.dumps(frame))
-        return json.loads(socket.recv(60))
+    async def exchange():  # the threaded client can hang on TLS 1.3
+        async with connect_async(f"{url}/v1/streams", **options) as socket:
+            await socket.send(json.dumps(frame))
+            return json.loads(await socket.recv())
+
+    return asyncio.run(asyncio.wait_for(exchange(), 60))
 
 
 @pytest.fixture(scope="module")

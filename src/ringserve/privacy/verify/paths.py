@@ -72,7 +72,7 @@ def response_socket(probe: Probe, secret: Secret) -> None:
     endless = ring | {"input": secret.text, "max_output_tokens": _ENDLESS["max_tokens"]}
     link.call(create, "response.created", previous_response_id=first["id"], **endless)
     link.send(create, **endless)
-    link.connection.close()
+    link.close()
 
 
 def large_body(probe: Probe, secret: Secret) -> None:
@@ -177,7 +177,7 @@ def stream_expired(probe: Probe, secret: Secret) -> None:
     stream = probe.socket()
     stream.open(format="raw")
     stream.call("append", "appended", text=secret.text)
-    stream.connection.socket.shutdown(socket.SHUT_RDWR)
+    stream.cut()
     while json.loads(read_reply(probe.send("GET", "/v1/streams")))["data"]:
         time.sleep(0.1)
 
@@ -187,7 +187,7 @@ def stream_refused(probe: Probe, secret: Secret) -> None:
     stream = probe.socket()
     with contextlib.suppress(UnexpectedReplyError):
         stream.open(system=secret.text, window=10**9)
-    stream.connection.close()
+    stream.close()
 
 
 def beside_other_work(probe: Probe, secret: Secret) -> None:

@@ -1,22 +1,27 @@
 """A client of the server under test, which insists that each path is really taken."""
 
+import asyncio
 import contextlib
+import functools
 import http.client
 import json
 import secrets
 import string
+import threading
 from array import array
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from websockets.sync.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection, connect
 
 from ringserve.errors import RingserveError
 from ringserve.privacy.verify.subject import Subject
 
 TEXT, TOKEN_IDS = "text", "token ids"
 _PATIENCE = 600  # seconds
+
+Result = TypeVar("Result")
 
 
 class UnexpectedReplyError(RingserveError):
@@ -94,39 +99,59 @@ class Probe:
         tls = self._subject.tls
         url = f"{'wss' if tls else 'ws'}://127.0.0.1:{self._subject.port}{path}"
         headers = None if path == "/v1/streams" else self.headers  # a stream's key is in a frame
-        connection = connect(
-            url,
-            ssl=tls,
-            additional_headers=headers,
-            proxy=None,
-            ping_interval=None,
-            open_timeout=_PATIENCE,
-        )
-        return Socket(self._open.enter_context(connection), self._subject.key)
+
+        async def dial() -> ClientConnection:
+            options: dict[str, Any] = {"proxy": None, "ping_interval": None, "open_timeout": None}
+            return await connect(url, ssl=tls, additional_headers=headers, **options)
+
+        socket = Socket(_run(dial()), self._subject.key)
+        self._open.callback(socket.close)
+        return socket
 
 
 class Socket:
+    """Not websockets' threaded client, which can hang if a TLS 1.3 ticket comes as it writes."""
+
     def __init__(self, connection: ClientConnection, key: str) -> None:
-        self.connection = connection
+        self._connection = connection
         self._key = key
+
+    def close(self) -> None:
+        _run(self._connection.close())
+
+    def cut(self) -> None:
+        """Leave without a close frame, as a client does that has crashed."""
+        _loop().call_soon_threadsafe(self._connection.transport.abort)
 
     def open(self, **fields: Any) -> dict[str, Any]:
         return self.call("open", "opened", **{"api_key": self._key, "window": 128} | fields)
 
     def send(self, kind: str, **fields: Any) -> None:
         frame = json.dumps({"type": kind, **fields}, ensure_ascii=False, separators=(",", ":"))
-        self.connection.send(frame)
+        _run(self._connection.send(frame))
 
     def call(self, kind: str, expected: str, **fields: Any) -> dict[str, Any]:
         self.send(kind, **fields)
         return self.wait_for(expected)
 
     def wait_for(self, expected: str) -> dict[str, Any]:
-        while (reply := json.loads(self.connection.recv(_PATIENCE)))["type"] != expected:
+        while (reply := json.loads(_run(self._connection.recv())))["type"] != expected:
             if reply["type"] == "error":
                 message = reply.get("error", reply)["message"]
                 raise UnexpectedReplyError(f"A command failed: {message}")
         return dict(reply)
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """It runs all the time, so that idle sockets answer the server's pings."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _run(work: Awaitable[Result]) -> Result:
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, _PATIENCE), _loop()).result()
 
 
 def read_reply(connection: http.client.HTTPConnection, status: int = 200) -> str:
