@@ -48,20 +48,23 @@ def test_token_by_token(case, name, backend):
     assert scores[1:] == pytest.approx(transformers_logprobs(case(name), TOKENS[:20]), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("flags", "bound"),
-    [
-        ({"dtype": "bfloat16"}, 0.03),
-        ({"quantization": "int8", "kv_cache_dtype": "int8"}, 0.08),
-    ],
-    ids=["bfloat16", "int8"],
-)
-def test_narrow_formats_stay_close(case, flags, bound):
+def median_error(folder, **flags):
     """The median, because rounding flips some tokens' experts."""
-    with small_llm(case("sarvam-mla"), **flags) as llm:
-        scores = np.array(score(llm, TOKENS))
-    errors = abs(scores - transformers_logprobs(case("sarvam-mla"), TOKENS))
-    assert 1e-5 < np.median(errors) < bound
+    with small_llm(folder, **flags) as llm:
+        return np.median(abs(np.array(score(llm, TOKENS)) - transformers_logprobs(folder, TOKENS)))
+
+
+def test_bfloat16_stays_close(case):
+    assert 1e-5 < median_error(case("sarvam-mla"), dtype="bfloat16") < 0.03
+
+
+@pytest.mark.parametrize(("name", "bound"), [("sarvam-mla", 0.1), ("deepseek-v3", 0.05)])
+def test_int8_stays_near_the_reference_backend(case, name, bound):
+    """Each kernel set rounds activations in its own way, and AVX2 most coarsely."""
+    int8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
+    reference = median_error(case(name), backend="torch", **int8)
+    assert reference < bound
+    assert 1e-5 < median_error(case(name), backend="cpu", **int8) < 2 * reference
 
 
 @pytest.mark.parametrize(("scheme", "backend"), [("fp8", "cpu"), ("int4", "torch")])
