@@ -7,6 +7,12 @@ import traceback
 class RingserveError(Exception):
     """An error whose message is one line that names the cause and the remedy."""
 
+    status = 500  # over HTTP
+    code: str | None = None  # None if the fault is the server's
+    param: str | None = None
+    retry_after: float | None = None
+    reason: str | None = None  # the limit that turned the work away, as the metrics name it
+
 
 class StartupError(RingserveError, ValueError):
     """The model, the flags or the machine do not allow the engine to start."""
@@ -14,6 +20,9 @@ class StartupError(RingserveError, ValueError):
 
 class RequestError(RingserveError, ValueError):
     """One request or stream command is refused; nothing else is affected."""
+
+    status = 400
+    code: str
 
     def __init__(
         self, message: str, *, param: str | None = None, code: str = "invalid_request"
@@ -24,10 +33,11 @@ class RequestError(RingserveError, ValueError):
 
 
 class OverloadedError(RequestError):
-    """There is no room now; the same request may succeed after `retry_after` seconds.
+    """There is no room now; the same request may succeed after `retry_after` seconds."""
 
-    `reason` names the limit, for the metrics.
-    """
+    status = 503
+    retry_after: float
+    reason: str
 
     def __init__(self, message: str, *, retry_after: float = 1.0, reason: str = "other") -> None:
         super().__init__(message, code="overloaded")

@@ -36,11 +36,11 @@ def as_received(state):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(state), type=RecallState)
 
 
-def replace_recall(driver, engine, state, pin_ids):
+def replace_recall(driver, engine, state):
     stream = driver.stream
     stream._recall.close().result(60)
     stream._recall = Recall(engine, SIZE, stream._ring, MAX_REWIND, stream._wake)
-    stream._recall.restore(as_received(state), pin_ids)
+    stream._recall.restore(as_received(state))
 
 
 def test_a_recall_that_moves_after_every_command_gives_the_same_passages(engine):
@@ -62,8 +62,7 @@ def test_a_recall_that_moves_after_every_command_gives_the_same_passages(engine)
                 reply = driver.do(kind, **fields)
                 results.append([(each["id"], each["text"]) for each in reply.get("recalled", [])])
                 if moves:
-                    pins = {id: id for id in driver.stream._pins.core_ids}
-                    replace_recall(driver, engine, exported(driver), pins)
+                    replace_recall(driver, engine, exported(driver))
             index = exported(driver).index
         return results, index.num_expired, [(each.text, each.position) for each in index.passages]
 
@@ -73,13 +72,13 @@ def test_a_recall_that_moves_after_every_command_gives_the_same_passages(engine)
     assert num_expired > 0
 
 
-def test_pins_take_their_new_ids_and_a_pin_that_is_gone_takes_none(engine):
+def test_a_passage_still_names_its_pin_after_a_move(engine):
     with opened(engine) as driver:
         for text in ("old", "new"):
             driver.do("append", text=text, pin="safe")
-        [kept] = driver.stream._pins.core_ids
-        replace_recall(driver, engine, exported(driver), {kept: 7})
-        assert [each.pin for each in exported(driver).index.passages] == [None, 7]
+        pins = driver.stream._pins.core_ids
+        replace_recall(driver, engine, exported(driver))
+        assert [each.pin in pins for each in exported(driver).index.passages] == [False, True]
 
 
 def test_a_recall_that_lost_text_still_says_so_after_a_move(engine, monkeypatch):
@@ -88,7 +87,7 @@ def test_a_recall_that_lost_text_still_says_so_after_a_move(engine, monkeypatch)
             patch.setattr(store.PassageIndex, "add", lambda *_: 1 / 0)
             driver.do("append", text="vault 1")
             state = exported(driver)
-        replace_recall(driver, engine, state, {})
+        replace_recall(driver, engine, state)
         assert driver.do("ask", text="vault?")["code"] == "engine_error"
 
 
@@ -121,4 +120,4 @@ def holding(*passages):
 )
 def test_a_state_that_no_recall_could_have_exported_is_refused(engine, change):
     with opened(engine) as driver, pytest.raises((RequestError, msgspec.ValidationError)):
-        replace_recall(driver, engine, replace(exported(driver), **change), {})
+        replace_recall(driver, engine, replace(exported(driver), **change))

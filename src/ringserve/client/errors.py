@@ -7,6 +7,8 @@ from ringserve.protocol.wire import Frame
 class StreamError(RingserveError):
     """A command failed. Unless this is a subclass, the stream is unchanged and still open."""
 
+    code: str
+
     def __init__(
         self,
         message: str,

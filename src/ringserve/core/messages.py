@@ -185,8 +185,7 @@ class Failed(CoreMessage):
 
     @classmethod
     def of(cls, id: int, error: RingserveError) -> "Failed":
-        fields = (getattr(error, name, None) for name in ("code", "param", "retry_after", "reason"))
-        return cls(id, str(error), *fields)
+        return cls(id, str(error), error.code, error.param, error.retry_after, error.reason)
 
     def error(self) -> RingserveError:
         if self.retry_after is not None and self.reason is not None:

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from ringserve.frontend.quotas import Quota
 from ringserve.frontend.recall.service import RecallService, check_recall_flags
 from ringserve.frontend.rings import request_ring
 from ringserve.frontend.scoped_cache import ScopedCache
-from ringserve.request import Request, SamplingParams, check_count, sampling_overrides
+from ringserve.request import Request, SamplingParams, check_count, limited_to, sampling_overrides
 from ringserve.scheduling.prefixes import Scope
 from ringserve.text import lark
 from ringserve.text.replies import ReplyPlan, check_parsers
@@ -105,8 +104,7 @@ class Engine:
         prompt = self.inputs.token_array(request.prompt_token_ids, "prompt")
         ring = request_ring(request, len(prompt), self.capacity, self.stats().stream_blocks)
         if params.max_tokens is None:
-            room = ring.window if ring else self.max_model_len - len(prompt)
-            params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+            params = limited_to(params, ring.window if ring else self.max_model_len - len(prompt))
         queue, ids = queue or self.new_queue(), self.core.new_ids(params.n)
         handlers: dict[int, Handler] = {}
         new_reply = partial(

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 
-from ringserve.backends.protocol import HostArray, QuantizedMatrix
-from ringserve.models import fp8, int4
+from ringserve.backends.protocol import INT4_GROUP, HostArray, QuantizedMatrix
+from ringserve.models import fp8
 from ringserve.models.config import ModelConfig
 from ringserve.models.quantized import is_finite
 from ringserve.models.settings import Settings
@@ -104,11 +104,11 @@ class _Int4Compressor(Compressor):
     _format = "pack-quantized"
     _group: ClassVar = {
         "weights": {"num_bits": 4, "type": "int", "symmetric": False, "dynamic": False}
-        | {"strategy": "group", "group_size": int4.GROUP}
+        | {"strategy": "group", "group_size": INT4_GROUP}
     }
 
     def _matrix(self, tensor: StoredTensor, module: str, stored_as: str) -> _Arrays:
-        whole_groups = tensor.shape[1] % int4.GROUP == 0  # the format has no short last one
+        whole_groups = tensor.shape[1] % INT4_GROUP == 0  # the format has no short last one
         matrix = self._weights.matrix(module, *tensor.shape) if whole_groups else None
         if not isinstance(matrix, QuantizedMatrix):
             return self._plain(tensor, stored_as)

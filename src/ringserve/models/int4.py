@@ -10,8 +10,7 @@ from ringserve.models.config import ModelConfig
 from ringserve.models.quantization import Scheme
 from ringserve.models.tensor_names import is_projection
 
-GROUP = INT4_GROUP
-SCHEME = Scheme("int4", block=(1, GROUP), symmetric=False)
+SCHEME = Scheme("int4", block=(1, INT4_GROUP), symmetric=False)
 _SAMPLED_ROWS = 256
 
 

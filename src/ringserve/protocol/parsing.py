@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import difflib
-import json
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from ringserve.errors import OverloadedError, RequestError, RingserveError
+from ringserve.errors import RequestError, RingserveError
 from ringserve.protocol import wire
 from ringserve.protocol.frames import FRAMES, BadFrame, ClientFrame, Id
-from ringserve.protocol.json_checks import expectations, json_fault
-from ringserve.protocol.limits import MAX_FRAME_BYTES, MAX_JSON_DEPTH
+from ringserve.protocol.json_checks import expectations, json_fault, read_json
+from ringserve.protocol.limits import MAX_FRAME_BYTES
 from ringserve.protocol.sampling import PARAM_NAMES
 from ringserve.protocol.wire import CommandId
 
@@ -21,22 +20,12 @@ INLINE_BYTES = 2048  # larger frames are parsed and tokenised off the event loop
 _Error = TypeVar("_Error", bound=RingserveError)
 _ID: TypeAdapter[CommandId] = TypeAdapter(Id)
 _KNOWN_NAMES = PARAM_NAMES.union(*(model.model_fields for model in FRAMES.values()))
-_FAULTS = {
-    "depth": f"nests deeper than {MAX_JSON_DEPTH} levels",
-    "surrogate": "has a lone surrogate; send whole characters",
-    "number": "has a number that is not finite",
-}
 
 
 def error_reply(error: RingserveError, command_id: CommandId = None) -> wire.Frame:
-    reply: wire.Frame = {"type": "error", "code": "engine_error", "message": str(error)}
-    if command_id is not None:
-        reply["id"] = command_id
-    if isinstance(error, RequestError):
-        reply |= {"code": error.code} | ({"param": error.param} if error.param else {})
-    if isinstance(error, OverloadedError):
-        reply["retry_after"] = error.retry_after
-    return reply
+    reply = {"type": "error", "code": error.code or "engine_error", "message": str(error)}
+    optional = {"id": command_id, "param": error.param, "retry_after": error.retry_after}
+    return reply | {name: value for name, value in optional.items() if value is not None}
 
 
 def detached(error: _Error) -> _Error:
@@ -76,14 +65,7 @@ def _decode(data: str | bytes) -> tuple[dict[str, Any], int]:
             f"The frame has {size} bytes and the limit is {MAX_FRAME_BYTES}; send it in parts.",
             code="frame_too_large",
         )
-    try:
-        fields = json.loads(data)
-    except json.JSONDecodeError as error:
-        message = f"The frame is not JSON; look at character {error.pos}."
-        raise RequestError(message, code="invalid_frame") from None
-    except (ValueError, RecursionError):
-        message = "The frame nests too deeply, or has a number with thousands of digits."
-        raise RequestError(message, code="invalid_frame") from None
+    fields = read_json(data, "frame", code="invalid_frame")
     if not isinstance(fields, dict):
         raise RequestError("A frame must be a JSON object with a type.", code="invalid_frame")
     return fields, size
@@ -99,7 +81,7 @@ def _validate(fields: dict[str, Any]) -> ClientFrame:
     given = {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():
         if fault := json_fault([value], depth=1):
-            raise RequestError(f"{name} {_FAULTS[fault]}.", param=name)
+            raise RequestError(f"{name} {fault}", param=name)
     try:
         return model.model_validate(given)
     except ValidationError as error:

@@ -1,7 +1,7 @@
 """One stream's index, behind a queue. Calls return at once, and take effect in their order."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -69,9 +69,9 @@ class RecallStore:
         self._jobs.add(self._export(result, wrap))
         return result
 
-    def restore(self, state: IndexState, pin_ids: Mapping[int, int]) -> None:
+    def restore(self, state: IndexState) -> None:
         """Fill a new store. Appends are not held back meanwhile; only searches wait."""
-        self._jobs.add(self._restore(state, pin_ids))
+        self._jobs.add(self._restore(state))
 
     def close(self) -> "Future[None]":
         """Drop the jobs that wait. The future is done once the index is freed."""
@@ -114,14 +114,11 @@ class RecallStore:
             has_failed = self._failure is not None
             result.set_result(wrap(IndexState(passages, self._index.num_expired, has_failed)))
 
-    def _restore(self, state: IndexState, pin_ids: Mapping[int, int]) -> Job:
+    def _restore(self, state: IndexState) -> Job:
         self._index.num_expired = state.num_expired
         if state.has_failed:
             self._failure = EngineError("The stream's recall lost text on an earlier replica.")
-        remaining = (
-            each if each.pin is None else replace(each, pin=pin_ids.get(each.pin))
-            for each in state.passages
-        )
+        remaining = iter(state.passages)
         while not self.is_closed and (batch := list(islice(remaining, _BATCH_PASSAGES))):
             self._index_passages(batch)
             yield

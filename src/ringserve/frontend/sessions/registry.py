@@ -62,14 +62,25 @@ class Sessions:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(session.queued_tokens for session in self._open.values())
+        return sum(session.stream.queued_tokens for session in self._open.values())
 
     async def open(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
         try:
-            return await self._admit(owner, frame)
+            self._add(session := await self._create(owner, frame))
         except OverloadedError as error:
             self._hooks.refused(error.reason)
             raise
+        self._hooks.attached(session, resumed=False)
+        attachment = session.attach()
+        opened: wire.Frame = {
+            "type": "opened",
+            **session.shape(),
+            "protocol": wire.PROTOCOL,
+            "server_id": self.server_id,
+            "limits": limits.published(self._engine.config.stream_idle_timeout),
+        }
+        session.send(opened if frame.id is None else opened | {"id": frame.id})
+        return session, attachment
 
     async def _create(
         self, owner: str, frame: frames.OpenFrame, saved: SavedSession | None = None
@@ -107,20 +118,6 @@ class Sessions:
         self._endings.pop(session.id, None)
         session.expire_in(expires_in)
         session.thaw()
-
-    async def _admit(self, owner: str, frame: frames.OpenFrame) -> tuple[Session, Attachment]:
-        self._add(session := await self._create(owner, frame))
-        self._hooks.attached(session, resumed=False)
-        attachment = session.attach()
-        opened: wire.Frame = {
-            "type": "opened",
-            **session.shape(),
-            "protocol": wire.PROTOCOL,
-            "server_id": self.server_id,
-            "limits": limits.published(self._engine.config.stream_idle_timeout),
-        }
-        session.send(opened if frame.id is None else opened | {"id": frame.id})
-        return session, attachment
 
     async def resume(self, owner: str, frame: frames.ResumeFrame) -> tuple[Session, Attachment]:
         if self.fetch is not None:

@@ -89,10 +89,6 @@ class Session:
     def expires_in(self) -> float | None:
         return None if self._expiry is None else max(0, self._expiry.when() - self._loop.time())
 
-    @property
-    def queued_tokens(self) -> int:
-        return self.stream.queued_tokens
-
     def shape(self) -> dict[str, Any]:
         return {"stream_id": self.id, **self.stream.shape, "position": self.stream.position}
 

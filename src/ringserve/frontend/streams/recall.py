@@ -6,7 +6,7 @@ depends on the order of the commands, and never on their timing.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Set
 from concurrent.futures import Future
 from functools import partial
 
@@ -149,14 +149,11 @@ class Recall:
         )
         return self._store.export(with_index)
 
-    def restore(self, state: RecallState, pin_ids: Mapping[int, int]) -> None:
-        """Take over an exported state, before any command. It is indexed in the background.
-
-        `pin_ids` gives the id in this core of each pin that the stream holds, by its id in the old.
-        """
+    def restore(self, state: RecallState) -> None:
+        """Take over an exported state, before any command. It is indexed in the background."""
         max_held_tokens = MAX_QUESTION_TOKENS + self._max_rewind + _REPLY_BATCH
         state.check(self._num_tokens, self._engine.recall.splitter.token_ids, max_held_tokens)
-        self._store.restore(state.index, dict(pin_ids))
+        self._store.restore(state.index)
         self._recalled_at = state.recalled_at
         self._turn, self._turn_start = array("i", state.turn), state.turn_start
         self._turn_is_feed = state.turn_is_feed

@@ -10,7 +10,6 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +32,7 @@ from ringserve.protocol import frames
 from ringserve.protocol.limits import MAX_QUEUED_BYTES, MAX_QUEUED_COMMANDS
 from ringserve.protocol.parsing import error_reply
 from ringserve.protocol.wire import CommandId, Frame
+from ringserve.request import limited_to
 from ringserve.saved import require, restore_fields, save_fields
 from ringserve.text.turns import Turns
 
@@ -228,7 +228,7 @@ class StreamProcessor:
                 plan = reply.processor.plan if reply else None
                 self._turns.restore(saved.turns, plan.reasoning_syntax if plan else None)
             if self._recall is not None and saved.recall is not None:
-                self._recall.restore(saved.recall, {id: id for id in self._pins.core_ids})
+                self._recall.restore(saved.recall)
         fields = core.new_ids().start, self._id, msgpack.encode(state), state.unanswered
         core.call(
             messages.RestoreStream(*fields), dict.fromkeys(unanswered, self._receive)
@@ -356,8 +356,7 @@ class StreamProcessor:
                     code="context_length_exceeded",
                 )
             if params.max_tokens is None or params.max_tokens > limit - length:
-                room = limit - length
-                params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+                params = limited_to(params, limit - length)
         else:
             self._barrier = command
         command.reply.processor.prompt_tokens = len(prompt)

@@ -102,7 +102,7 @@ class Balancer:
             except RingserveError as error:
                 _count(status, size, -1)
                 status.takes_streams &= not isinstance(error, LinkError)
-                if (code := getattr(error, "code", "")) not in self._refusals:
+                if (code := error.code or "") not in self._refusals:
                     self._refusals.add(code)
                     logger.warning("The peer %s did not take a stream. %s", peer, error)
 

@@ -43,8 +43,8 @@ class Refused(PeerMessage):
 
     @classmethod
     def of(cls, error: RingserveError) -> "Refused":
-        code, param = getattr(error, "code", "engine_error"), getattr(error, "param", None)
-        return cls(str(error), code, param, isinstance(error, OverloadedError))
+        may_pass = isinstance(error, OverloadedError)
+        return cls(str(error), error.code or "engine_error", error.param, may_pass)
 
     def error(self) -> RequestError:
         if self.may_pass:

@@ -1,7 +1,6 @@
 """From the bytes of a request to its checked fields."""
 
 import asyncio
-import json
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -9,8 +8,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from ringserve.errors import RequestError
-from ringserve.protocol.json_checks import json_fault
-from ringserve.protocol.limits import MAX_JSON_DEPTH
+from ringserve.protocol.json_checks import json_fault, read_json
 from ringserve.server.http import limits
 from ringserve.server.http.budget import Share
 from ringserve.server.http.errors import HttpError, invalid_field
@@ -18,11 +16,6 @@ from ringserve.server.openai.schemas import FIELD_NAMES
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-_FAULTS = {
-    "depth": f"The body nests more than {MAX_JSON_DEPTH} deep. Flatten it.",
-    "surrogate": "A string holds half of a surrogate pair. Send whole Unicode characters.",
-    "number": "The body holds NaN or an infinite number. Send finite numbers.",
-}
 _SEND_LESS = "Send less, or append it in parts to a stream on /v1/streams."
 
 
@@ -57,19 +50,9 @@ def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
 
 def parse_json(body: bytes | bytearray) -> Any:
     _check_counts(body)
-    # Not pydantic's parser, which keeps the strings that it has seen in a cache.
-    try:
-        value = json.loads(body)
-    except json.JSONDecodeError as error:
-        raise RequestError(
-            f"The body is not valid JSON at line {error.lineno}, column {error.colno}."
-        ) from None
-    except RecursionError:
-        raise RequestError(_FAULTS["depth"]) from None
-    except ValueError:
-        raise RequestError("The body is not UTF-8, or holds a number too long to read.") from None
+    value = read_json(body, "body")
     if fault := json_fault([value], depth=0):
-        raise RequestError(_FAULTS[fault])
+        raise RequestError(f"The body {fault}")
     return value
 
 

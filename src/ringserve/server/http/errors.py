@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from ringserve.errors import OverloadedError, RequestError, RingserveError
+from ringserve.errors import RequestError, RingserveError
 from ringserve.protocol.json_checks import expectations
 
 REFUSAL = "refusal"  # the key in a request's state for why there was no room for it
@@ -36,6 +36,8 @@ class HttpError(RequestError):
     def __init__(self, status: int, message: str, *, code: str, param: str | None = None) -> None:
         super().__init__(message, param=param, code=code)
         self.status = status
+        if status in (429, 503):
+            self.reason = code
 
 
 def audit_unavailable() -> HttpError:
@@ -44,27 +46,16 @@ def audit_unavailable() -> HttpError:
 
 
 def error_body(error: RingserveError) -> dict[str, Any]:
-    param, code = (
-        (error.param, error.code) if isinstance(error, RequestError) else (None, "internal_error")
-    )
-    kind = _TYPES.get(error_status(error), "BadRequestError")
-    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
-
-
-def refusal_reason(error: RingserveError) -> str | None:
-    """Why there was no room for work that may be retried, as the metrics name it."""
-    if not isinstance(error, RequestError) or error_status(error) not in (429, 503):
-        return None
-    return error.reason if isinstance(error, OverloadedError) else error.code
+    kind, code = _TYPES.get(error.status, "BadRequestError"), error.code or "internal_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
 def error_response(error: RingserveError, scope: Scope | None = None) -> JSONResponse:
-    response = JSONResponse(error_body(error), error_status(error))
-    if (reason := refusal_reason(error)) is not None:
+    response = JSONResponse(error_body(error), error.status)
+    if error.reason is not None:
         if scope is not None:
-            scope["state"][REFUSAL] = reason
-        seconds = error.retry_after if isinstance(error, OverloadedError) else 1
-        response.headers["Retry-After"] = str(max(1, math.ceil(seconds)))
+            scope["state"][REFUSAL] = error.reason
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after or 1))
     elif response.status_code == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -99,11 +90,3 @@ def add_error_handlers(app: FastAPI) -> None:
         response = error_response(HttpError(error.status_code, message, code=code))
         response.headers.update(error.headers or {})
         return response
-
-
-def error_status(error: RingserveError) -> int:
-    if isinstance(error, HttpError):
-        return error.status
-    if isinstance(error, OverloadedError):
-        return 503
-    return 400 if isinstance(error, RequestError) else 500

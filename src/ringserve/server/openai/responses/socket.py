@@ -17,7 +17,7 @@ from ringserve.server.http import limits
 from ringserve.server.http.access import Access
 from ringserve.server.http.body import check_fields, parse_json
 from ringserve.server.http.budget import Share
-from ringserve.server.http.errors import error_body, error_status, refusal_reason
+from ringserve.server.http.errors import error_body
 from ringserve.server.openai.params import Caller
 from ringserve.server.openai.response import encode_event
 from ringserve.server.openai.responses.events import Event
@@ -144,16 +144,14 @@ class ResponsesSocket:
         A request that is only to be retried later takes nothing.
         """
         parent = self._latest.get(lane)
-        if parent and parent == event.get("previous_response_id") and not refusal_reason(error):
+        if parent and parent == event.get("previous_response_id") and not error.reason:
             self._service.responses.remove(self._scope, parent)
         await (self._refuse(lane, error) if job is None else self._send(job.failure(error), lane))
 
     async def _refuse(self, lane: Lane, error: RingserveError) -> None:
-        if reason := refusal_reason(error):
-            self._service.metrics.count_refusal(reason)
-        await self._send(
-            [{"type": "error", "status": error_status(error), **error_body(error)}], lane
-        )
+        if error.reason is not None:
+            self._service.metrics.count_refusal(error.reason)
+        await self._send([{"type": "error", "status": error.status, **error_body(error)}], lane)
 
     async def _send(self, events: list[Event], lane: Lane) -> None:
         for event in events:
