@@ -53,6 +53,12 @@ def test_any_bytes_give_text():
         assert decode([data[:3], data[3:]]) == lines
 
 
+def test_a_truncated_log_is_read_wherever_a_read_ends_in_its_zeros():
+    data = bytes(9) + b"after a truncation\n"
+    for cut in range(len(data)):
+        assert decode([data[:cut], data[cut:]]) == ["after a truncation\n"]
+
+
 def test_an_encoding_can_be_named():
     assert decode(["café €5".encode("cp1252")], "cp1252") == ["café €5\n"]
     with pytest.raises(RingserveError, match="byte order"):

@@ -15,6 +15,7 @@ FINDINGS = [
     ("yaml", "a: {b: !!timestamp x}"),
     ("yaml", "a: {b: !!int ''}"),
     ("flags", '["",' + "[" * 5000),
+    ("lines", "\0" * 6 + "@\n"),
 ]
 
 

@@ -50,16 +50,17 @@ class LineDecoder:
 
     def push(self, data: bytes, final: bool = False) -> list[str]:
         if self._decoder is None:
-            self._head += data
+            data = self._head = self._head + data
             if self.encoding is None and self._head.startswith(bytes(4)):
                 # A log that was truncated under its writer starts with a run of zero bytes.
-                self._head = self._head.lstrip(b"\0")
-            if not (final or _is_enough_to_detect(self._head)):
+                data = self._head.lstrip(b"\0")
+                self._head = bytes(4) + data  # the run may go on in the next read
+            if not (final or _is_enough_to_detect(data)):
                 return []
-            self.encoding = self.encoding or json.detect_encoding(self._head)
+            self.encoding = self.encoding or json.detect_encoding(data)
             decoder = codecs.getincrementaldecoder(self.encoding)(errors="replace")
             self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
-            data, self._head = self._head, b""
+            self._head = b""
         try:
             text = self._text + self._decoder.decode(data, final)
         except UnicodeError:  # "utf-16" raises without a BOM, whatever it is told about errors
