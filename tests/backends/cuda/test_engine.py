@@ -6,6 +6,7 @@ for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
 from ringserve.backends.cuda.step_runner import StepRunner  # noqa: E402
+from ringserve.models.convert import write_quantized  # noqa: E402
 from ringserve.request import StructuredOutputsParams  # noqa: E402
 from tests.backends.cuda.subjects import ON_GPU  # noqa: E402
 from tests.support.checkpoints import tiny_checkpoint  # noqa: E402
@@ -77,6 +78,10 @@ def test_a_grammar_beside_a_seeded_sample(engine, model):
 def test_a_stream_with_pins_and_an_archive_scores_as_on_the_torch_backend(tmp_path, family, flags):
     special = {"gemma2": {"sliding_window": 32}, "phi3": {"partial_rotary_factor": 0.5}}
     model = tiny_checkpoint(tmp_path, family, head_dim=16, **special.get(family, {}))
+    if flags.get("quantization") == "int4":
+        # With the flag, torch alone rounds activations to int8, and then archives other text.
+        write_quantized(model, tmp_path / "int4", scheme="int4")
+        model, flags = tmp_path / "int4", {}
     scores = []
     for backend in ("cuda", "torch"):
         settings = CUDA | flags | {"backend": backend, "max_num_batched_tokens": 64}
