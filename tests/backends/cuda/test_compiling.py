@@ -151,3 +151,21 @@ def test_compiling_with_the_oldest_triton_that_we_support(tmp_path):
         binaries = compile_for(capability, formats, tmp_path / "cache", oldest)
         assert {binary["triton"] for binary in binaries} == {"3.6.0"}
         check(binaries, capability, formats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, kernel",
+    [
+        ("int4", "scaled_matmul"),
+        ("mxfp4", "grouped_matmul"),
+        ("deepseek", "head_matmul"),
+        ("qwen3.5", "gated_delta_rule"),
+    ],
+)
+def test_the_oldest_triton_compiles_the_other_layers_and_formats(tmp_path, name, kernel):
+    binaries = compile_for(90, [name], tmp_path, packages_with("triton==3.6.0"))
+    assert kernel in {binary["kernel"] for binary in binaries if binary["triton"] == "3.6.0"}
+    for binary in binaries:
+        print(binary)  # shown if it fails
+        check_binary(binary, name, 90)

@@ -142,7 +142,7 @@ def paged_attention(
                 largest = new_largest
                 if LATENT == 0:
                     vectors = offsets[0] + KEY_VECTORS * HEAD
-                    values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN)
+                    values = load_vectors(pool, vectors, held, q.dtype, HEAD, SPAN, "")
                 if scales is not None:
                     weights *= tl.load(scales + offsets[1] + KEY_VECTORS, held, 0.0)[None, :]
                 accumulator = tl.dot(

@@ -53,7 +53,7 @@ def gather_keys(
     held, d = key < keys, tl.arange(0, SPAN)[None, :]
     table = block_table(inputs, inputs + segment_address)
     vectors, scale_offsets = locate(table, first_key + key, held, head, BLOCK_STRIDE, BLOCK, HEAD)
-    x = load_vectors(pool, vectors, held, tl.float32, HEAD, SPAN)
+    x = load_vectors(pool, vectors, held, tl.float32, HEAD, SPAN, "")
     if scales is not None:
         x *= tl.load(scales + scale_offsets, held, 0.0)[:, None]
     targets = gathered + (key[:, None] * (2 * KV_HEADS) + head) * HEAD + d

@@ -99,7 +99,7 @@ def _arguments(
     )
     stage_bytes = _DEEPEST_TILE * (tile + chosen["outputs"])
     if weight.packed:
-        stage_bytes = PACKED_RUN * (tile * x.element_size() + chosen["outputs"])
+        stage_bytes = PACKED_RUN * (tile * x.element_size() + chosen["outputs"] // 2)
     return {
         **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
         **{"bias": weight.bias, "out": out, "OUTPUTS": outputs, "INPUTS": inputs},

@@ -69,7 +69,7 @@ def load_vectors(
     DTYPE: tl.constexpr,
     HEAD: tl.constexpr,
     SPAN: tl.constexpr,
-    CACHE: tl.constexpr = "",
+    CACHE: tl.constexpr,  # Triton 3.6 cannot compile a default that is a string
 ) -> tl.tensor:
     d = tl.arange(0, SPAN)[None, :]
     live = held[:, None] & (d < HEAD)
@@ -98,7 +98,7 @@ def score_latents(
 ) -> tuple[tl.tensor, ...]:
     """The latents, which are the values too, and `factor` times their part of the scores."""
     vectors = offsets[0] + HEAD
-    latents = load_vectors(pool, vectors, held, queries.dtype, LATENT, queries.shape[1])
+    latents = load_vectors(pool, vectors, held, queries.dtype, LATENT, queries.shape[1], "")
     scores = tl.dot(queries, tl.trans(latents), input_precision="ieee") * factor
     if scales is not None:
         scores *= tl.load(scales + offsets[1] + BLOCK, held, 0.0)[None, :]
@@ -123,7 +123,7 @@ def score(
     HEAD: tl.constexpr,
 ) -> tl.tensor:
     """[queries, keys] as exponents of 2, and -inf where a key is not seen."""
-    keys = load_vectors(pool, offsets[0], held, queries.dtype, HEAD, queries.shape[1])
+    keys = load_vectors(pool, offsets[0], held, queries.dtype, HEAD, queries.shape[1], "")
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if scales is not None:
         scores *= tl.load(scales + offsets[1], held, 0.0)[None, :]
