@@ -95,6 +95,7 @@ class SamplingParams:
 
 
 def limited_to(params: SamplingParams, max_tokens: int) -> SamplingParams:
+    """A copy with this `max_tokens`, and a `min_tokens` that fits it."""
     return replace(params, max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens))
 
 

@@ -177,7 +177,7 @@ def stream_expired(probe: Probe, secret: Secret) -> None:
     stream = probe.socket()
     stream.open(format="raw")
     stream.call("append", "appended", text=secret.text)
-    stream.cut()
+    stream.abort()
     while json.loads(read_reply(probe.send("GET", "/v1/streams")))["data"]:
         time.sleep(0.1)
 

@@ -101,8 +101,14 @@ class Probe:
         headers = None if path == "/v1/streams" else self.headers  # a stream's key is in a frame
 
         async def dial() -> ClientConnection:
-            options: dict[str, Any] = {"proxy": None, "ping_interval": None, "open_timeout": None}
-            return await connect(url, ssl=tls, additional_headers=headers, **options)
+            return await connect(
+                url,
+                ssl=tls,
+                additional_headers=headers,
+                proxy=None,
+                ping_interval=None,
+                open_timeout=None,
+            )
 
         socket = Socket(_run(dial()), self._subject.key)
         self._open.callback(socket.close)
@@ -110,7 +116,7 @@ class Probe:
 
 
 class Socket:
-    """Not websockets' threaded client, which can hang if a TLS 1.3 ticket comes as it writes."""
+    """Wraps websockets' asyncio client. The threaded one can hang on a TLS 1.3 session ticket."""
 
     def __init__(self, connection: ClientConnection, key: str) -> None:
         self._connection = connection
@@ -119,8 +125,8 @@ class Socket:
     def close(self) -> None:
         _run(self._connection.close())
 
-    def cut(self) -> None:
-        """Leave without a close frame, as a client does that has crashed."""
+    def abort(self) -> None:
+        """Leave without a close frame, as a crashed client does."""
         _loop().call_soon_threadsafe(self._connection.transport.abort)
 
     def open(self, **fields: Any) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _arguments(
         stages=(6, 4, 10) if tile == 16 else (3, 5),
     )
     stage_bytes = _DEEPEST_TILE * (tile + chosen["outputs"])
-    if weight.packed:
+    if weight.packed:  # two weights to a byte
         stage_bytes = PACKED_RUN * (tile * x.element_size() + chosen["outputs"] // 2)
     return {
         **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
