@@ -1,5 +1,6 @@
 """Ranks on the server's own host: `--distributed-executor-backend mp`."""
 
+import ctypes
 import os
 import socket
 import time
@@ -9,6 +10,7 @@ from ringserve.execution.ranks.process import EXIT_SECONDS, Placement, RankProce
 
 # Gloo and NCCL listen for their peers, by default on the address that the host's name has.
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+_MFD_CLOEXEC = 1
 
 
 class LocalSpawner:
@@ -18,7 +20,8 @@ class LocalSpawner:
         self.store_address: tuple[str, int] | None = None
         self._processes: list[RankProcess] = []
         # A file without a name needs no writable disk, and is not left behind by a SIGKILL.
-        with open(os.memfd_create("ringserve-ranks"), "rb") as store:
+        # conda's builds of Python lack os.memfd_create.
+        with open(ctypes.CDLL(None).memfd_create(b"ringserve-ranks", _MFD_CLOEXEC), "rb") as store:
             for rank in range(count):
                 ours, theirs = socket.socketpair()
                 with theirs:
