@@ -206,9 +206,7 @@ def describe(binary, call):
         "constants": {k: v for k, v in call.arguments.items() if k.isupper() and type(v) is int},
         "matmuls": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]*", ptx))),
         **pipeline(binary.asm["ttgir"]),
-        "first_access": re.search(r"griddepcontrol.wait|(?:ld|st|atom|cp.async\S*)\.global", ptx)[
-            0
-        ],
+        "first_access": re.search(r"griddepcontrol.wait|(ld|st|atom|shared\S*)\.global", ptx)[0],
         "dependent": "PDL" in call.arguments and binary.metadata.launch_pdl,
         "converts_to_fp8": "cvt.rn.satfinite.e4m3x2.f32" in ptx,
         "shared_memory": binary.metadata.shared,

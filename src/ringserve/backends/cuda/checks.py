@@ -386,6 +386,8 @@ def whole_layer(harness: Harness) -> list[Tensor]:
     """A chain of kernels, each of which reads what the one before it has just written."""
     backend, width, inner = harness.backend, harness.qkv_width, harness.output_width
     norms = [backend.load_vector(np.ones(size, np.float32)) for size in (width, inner)]
+    weights_alone = replace(_fp8_matrix(harness, inner, inner), activations=None)  # not for cuBLAS
+    weight = backend.load_linear([weights_alone])
     _prepare_layer(harness)
     harness.step(200)
 
@@ -393,7 +395,7 @@ def whole_layer(harness: Harness) -> list[Tensor]:
         qkv, _ = ops.add_norm(x, None, norms[0], 1e-5)
         y = harness.attend(ops, qkv)
         y, total = ops.add_norm(y, None, norms[1], 1e-5)
-        return ops.add(ops.gate(y, y, "silu"), total)
+        return ops.linear(ops.add(ops.gate(y, y, "silu"), total), weight)
 
     harness.prepare(width, layer)
     return [harness.step(2, past) for past in (200, 202, 204)]

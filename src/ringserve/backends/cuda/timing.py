@@ -24,7 +24,7 @@ class AttentionLoad:
     tokens: int = 1
     window: int = 4096
     layers: int = 4  # with keys of their own, so that the L2 cache does not hold them all
-    passes: int = 8  # over those layers, so that the host's work for a step counts little
+    passes: int = 32  # over those layers, so that the host's work for a step counts little
 
 
 def attention_seconds(

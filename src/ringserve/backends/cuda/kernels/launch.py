@@ -56,6 +56,14 @@ def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
         gdc.gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch_into_l2(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
+    """It may come before the wait. It needs sm_90, and addresses and sizes in multiples of 16."""
+    sizes = tl.full(addresses.shape, BYTES, tl.int32)
+    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2;"
+    tl.inline_asm_elementwise(instruction, "=r,l,r", [addresses, sizes], tl.int32, False, 1)
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 

@@ -13,12 +13,13 @@ from ringserve.backends.cuda.kernels.launch import (
     ceil_div,
     launch,
     power_of_two,
+    prefetch_into_l2,
     wait_for_previous_kernel,
 )
 from ringserve.backends.cuda.kernels.numbers import widen
 from ringserve.backends.cuda.weights import PACKED_RUN, DeviceMatrix
 
-_DEEPEST_TILE = 128  # bytes of a row; Hopper's FP8 sums lose bits if they run on for longer
+_LONGEST_FP8_SUM = tl.constexpr(128)  # Hopper's FP8 sums lose bits if they run on for longer
 
 
 def tile_tokens(tokens: int) -> int:
@@ -88,19 +89,25 @@ def _arguments(
     tuning: Tuning,
 ) -> dict[str, Any]:
     outputs, inputs = weight.values.shape[-2], x.shape[1]
-    depth = _DEEPEST_TILE // x.element_size()
-    if weight.group < inputs:
-        depth = min(depth, weight.group & -weight.group)  # no tile crosses a group's edge
     # A few tokens are bound by memory, so they keep more tiles of weights on their way.
     chosen = tuning.choose(
         tuning_case(kind, x, weight, tile),
         outputs=(128, 64) if tile == 128 else (64, 32, 128),
+        row_bytes=(128,) if tile == 128 else (128, 256, 512),
         stages=(6, 4, 10) if tile == 16 else (3, 5),
+        prefetch_mib=(0,) if tile == 128 else (0, 8, 16),
     )
-    stage_bytes = _DEEPEST_TILE * (tile + chosen["outputs"])
+    depth = chosen["row_bytes"] // x.element_size()
+    if weight.group < inputs:
+        depth = min(depth, weight.group & -weight.group)  # no tile crosses a group's edge
+    stage_bytes = chosen["row_bytes"] * (tile + chosen["outputs"])
     if weight.packed:  # two weights to a byte
         stage_bytes = PACKED_RUN * (tile * x.element_size() + chosen["outputs"] // 2)
+    row_bytes = weight.values.shape[-1] * weight.values.element_size()
+    ahead = min(row_bytes, (chosen["prefetch_mib"] << 20) // outputs) // 128 * 128
+    prefetch = {"ROW_BYTES": row_bytes, "AHEAD": 0 if row_bytes % 16 else ahead}
     return {
+        **(prefetch if kind == "matmul" else {}),  # which experts are read is not known yet
         **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
         **{"bias": weight.bias, "out": out, "OUTPUTS": outputs, "INPUTS": inputs},
         **{"GROUP": weight.group, "TILE_TOKENS": tile, "TILE_OUTPUTS": chosen["outputs"]},
@@ -109,6 +116,25 @@ def _arguments(
         "num_warps": chosen["outputs"] // 16,
         "num_stages": max(1, min(chosen["stages"], shared_memory // stage_bytes - 1)),
     }
+
+
+@triton.jit
+def _scaled(
+    sums: tl.tensor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    group: tl.tensor,
+    tile: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tensor:
+    expert, output, row, live = tile
+    if weight_scales is not None:
+        own_scales = weight_scales + (expert * GROUPS + group) * OUTPUTS
+        sums *= tl.load(own_scales + output, output < OUTPUTS, 0.0)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + row * GROUPS + group, live, 0.0)
+    return sums
 
 
 @triton.jit
@@ -127,8 +153,8 @@ def _wide_sums(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """A tile's sums, for weights of 8 bits or more."""
-    exists = output < OUTPUTS
-    groups = (INPUTS + GROUP - 1) // GROUP
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    exists, tile = output < OUTPUTS, (expert, output, row, live)
     total = tl.zeros((output.shape[0], row.shape[1]), tl.float32)
     for first in range(0, INPUTS, DEPTH):
         k = first + tl.arange(0, DEPTH)
@@ -140,14 +166,12 @@ def _wide_sums(
         elif a.dtype == tl.uint8 or DEPTH < 32:  # the GPU has no 8-bit matmul for these
             part = tl.dot(widen(a, tl.float16), widen(b, tl.float16))
         else:
-            part = tl.dot(a, b).to(tl.float32)
-        group = first // GROUP
-        if weight_scales is not None:
-            own_scales = weight_scales + (expert * groups + group) * OUTPUTS
-            part *= tl.load(own_scales + output, exists, 0.0)
-        if x_scales is not None:
-            part *= tl.load(x_scales + row * groups + group, live, 0.0)
+            part = tl.dot(a, b, max_num_imprecise_acc=min(DEPTH, _LONGEST_FP8_SUM)).to(tl.float32)
+        if GROUPS > 1:
+            part = _scaled(part, x_scales, weight_scales, first // GROUP, tile, OUTPUTS, GROUPS)
         total += part
+    if GROUPS == 1:
+        total = _scaled(total, x_scales, weight_scales, 0, tile, OUTPUTS, GROUPS)
     return total
 
 
@@ -209,8 +233,15 @@ def scaled_matmul(
     DEPTH: tl.constexpr,
     CODES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    AHEAD: tl.constexpr,  # bytes of each row of weights
     PDL: tl.constexpr,
 ) -> None:
+    if PDL and AHEAD > 0:
+        # The kernel before a matmul is a small one, which would leave the memory idle.
+        output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+        rows = weight.to(tl.pointer_type(tl.uint8)) + tl.minimum(output, OUTPUTS - 1) * ROW_BYTES
+        prefetch_into_l2(rows + tl.arange(0, 2)[None, :] * (AHEAD // 2), AHEAD // 2)  # one a thread
     wait_for_previous_kernel(PDL)
     row = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[None, :]
     _multiply_tile(
