@@ -39,6 +39,7 @@ STAGES = {
     "attention": _module("attention"),
     "operators": _pytest("", "operators", "formats", "cuda_attention", "flash", workers=8),
     "engine": _pytest("not slow", "steps", "start_up", "engine"),
+    "server": _pytest("", "server", workers=6),
     "fast-paths": _module("decode", "fast-paths"),
     "sweep": _module("sweep"),
     "families": _pytest("slow", "families", "engine", workers=8),

@@ -16,7 +16,8 @@ TARGET_SHARE = 0.8
 def layer_seconds(
     device: Device, sizes: Sizes, options: BackendOptions, choices: KernelChoices, **load: int
 ) -> float:
-    sized = AttentionLoad(window=sizes.window, layers=sizes.layers, passes=sizes.passes, **load)
+    sized = AttentionLoad(window=sizes.window, layers=sizes.layers, **load)
+    sized = replace(sized, passes=max(1, sizes.passes // (sized.sequences * sized.tokens)))
     try:
         return attention_seconds(options, device, choices, sized)
     finally:

@@ -27,8 +27,8 @@ class Sizes:
     max_tokens: int = 2048
     utilization: float = 0.97
     steps: int = 64
-    layers: int = 4  # with data of their own in a kernel's timing, so that L2 does not hold it all
-    passes: int = 8  # over those layers
+    layers: int = 8  # with data of their own in a kernel's timing, so that L2 does not hold it all
+    passes: int = 16  # over those layers, so that the GPU takes longer than the host
     copy_bytes: int = 1 << 30
 
     def options(self, cache: str | None = None) -> BackendOptions:

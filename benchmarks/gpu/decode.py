@@ -13,10 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
-import torch
-
 from benchmarks.gpu.common import SINKS, Sizes, copy_bandwidth, release, verdict
 from benchmarks.gpu.models import model_folder
+from benchmarks.gpu.profile import print_profile
 from ringserve.backends.cuda.gpu import Device, Gpu
 from ringserve.backends.cuda.startup import FAST_PATHS
 from ringserve.backends.device import DISABLE_VARIABLE
@@ -136,9 +135,7 @@ def headline(device: Device, sizes: Sizes) -> None:
         _, in_use = report.row(sizes.max_sequences, top_p=0.9)
         print(f"  the target of {TARGET_IN_USE:.0%} in use: {verdict(in_use > TARGET_IN_USE)}")
         report.row(1)  # again, for the rings that the profile runs on
-        with torch.profiler.profile() as profile:
-            report.rings.decode(sizes.steps)
-        print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=20))
+        print_profile(report.rings.decode, sizes.steps)
 
 
 def fast_paths(device: Device, sizes: Sizes) -> None:

@@ -1,10 +1,12 @@
-"""The real `ringserve serve`, with its hardening, streaming past a ring's wrap over a WebSocket."""
+"""The real `ringserve serve`, with its hardening, under one stream and then a full batch."""
 
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+import httpx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.gpu.common import SINKS, Sizes, verdict
@@ -36,6 +38,7 @@ def main(sizes: Sizes, count: int = 1024) -> None:
         with serve(*flags, "--max-model-len", 2 * sizes.window, model=folder) as server:
             try:
                 stream_past_the_wrap(server.ws_url, sizes.window, count)
+                fill_the_batch(server.url, sizes.max_sequences, sizes.window // 8, count // 2)
             finally:
                 print(f"The server's log:\n{server.log()}")
 
@@ -55,6 +58,22 @@ def stream_past_the_wrap(url: str, window: int, count: int) -> None:
                 f"{name}: {mean:.2f} ms a token at the client (p99 {p99:.2f}), {stream.evicted:,} "
                 f"evicted; the H100 target of {TARGET_MS} ms: {verdict(mean <= TARGET_MS)}"
             )
+
+
+def fill_the_batch(url: str, requests: int, prompt_tokens: int, count: int) -> None:
+    def complete(number: int) -> int:
+        prompt = [(number + i) % 256 for i in range(prompt_tokens)]
+        body = {"prompt": prompt, "max_tokens": count, "top_p": 0.9, "ignore_eos": True}
+        answer = client.post("/v1/completions", json=body).raise_for_status()
+        return answer.json()["usage"]["completion_tokens"]
+
+    limits = httpx.Limits(max_connections=requests)
+    with httpx.Client(base_url=url, limits=limits, timeout=None) as client:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(requests) as pool:
+            assert sum(pool.map(complete, range(requests))) == requests * count
+    rate = requests * count / (time.perf_counter() - began)
+    print(f"{requests} requests of {prompt_tokens} + {count} tokens: {rate:,.0f} new tokens/s")
 
 
 if __name__ == "__main__":

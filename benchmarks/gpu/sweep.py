@@ -9,7 +9,7 @@ import math
 import os
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from ringserve.backends.cuda.backend import CudaBackend
 from ringserve.backends.cuda.choices import TUNING_FILE, KernelChoices, Parameters, Tuning
 from ringserve.backends.cuda.gpu import Device, Gpu
 from ringserve.backends.cuda.self_check import run_check
-from ringserve.backends.cuda.startup import FAST_PATHS
+from ringserve.backends.cuda.startup import FAST_PATHS, wanted_fast_paths
 from ringserve.backends.cuda.timing import step_seconds
 from ringserve.backends.protocol import Operators
 from ringserve.execution.inputs import prepare_inputs
@@ -135,8 +135,10 @@ def main(device: Device, sizes: Sizes, files: list[Path]) -> None:
     """Cases that the table has for this GPU are kept, so a second run goes on where one stopped."""
     table = json.loads(files[0].read_text())
     winners = table.setdefault(device.gpu.name, {})
+    dependent = "dependent_launch" in wanted_fast_paths(sizes.options(), device)
     for workload in workloads(device, sizes):
-        for line in tune(workload, winners):
+        switches = workload.switches | {"dependent_launch": dependent}
+        for line in tune(replace(workload, switches=switches), winners):
             print(line)
             for file in files:
                 file.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")

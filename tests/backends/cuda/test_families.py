@@ -5,6 +5,8 @@ import pytest
 for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
+from transformers import CONFIG_MAPPING  # noqa: E402
+
 from tests.models.families import CASES, save_case  # noqa: E402
 from tests.support.naive import transformers_logprobs  # noqa: E402
 from tests.support.oracle import ring_logprobs  # noqa: E402
@@ -18,6 +20,8 @@ NAMES = [name for name in CASES if not name.startswith(("llama-", "phi3-"))]
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family(tmp_path, name):
+    if CASES[name]["model_type"] not in CONFIG_MAPPING:  # a GPU's host brings its own version
+        pytest.skip("this Transformers lacks the family")
     folder = save_case(tmp_path, name) / "new"
     flags = {"backend": "cuda", "dtype": "float32", "max_num_batched_tokens": 37, "max_num_seqs": 1}
     with small_llm(folder, enforce_eager=True, **flags) as llm:
