@@ -114,7 +114,7 @@ def matmul_workloads(device: Device, sizes: Sizes, outputs: int, inputs: int) ->
         seconds(tokens, KernelChoices())
         return bool((found - y[:tokens]).norm() <= 0.01 * found.norm())
 
-    for tokens in dict.fromkeys(min(count, sizes.max_tokens) for count in (1, 48, 256)):
+    for tokens in dict.fromkeys(min(count, sizes.max_tokens) for count in (1, 32, 64, 256)):
         both = partial(seconds, tokens), partial(is_right, tokens)
         yield Workload(("matmul",), {}, *both)
         if device.gpu.capability >= 90:

@@ -12,10 +12,7 @@ from ringserve.step import StepResult
 MAX_IN_FLIGHT = 2  # steps that are launched and not yet collected
 
 DISABLE_VARIABLE = "RINGSERVE_GPU_DISABLE"
-_FAST_PATHS = (
-    *("scaled_mm", "fused_merge", "cuda_decode", "flash_prefill", "dependent_launch"),
-    "symmetric_memory",
-)
+_FAST_PATHS = "scaled_mm", "cuda_decode", "flash_prefill", "dependent_launch", "symmetric_memory"
 
 
 def disabled_fast_paths() -> set[str]:

@@ -157,8 +157,7 @@ def start(
     )
     hopper = device.gpu.capability >= 90
     choices = KernelChoices(
-        scaled_mm=hopper and dtype == "bfloat16",
-        **{"dependent_launch": hopper, "fused_merge": True, "flash_prefill": True},
+        scaled_mm=hopper and dtype == "bfloat16", dependent_launch=hopper, flash_prefill=True
     )
     backend = CudaBackend(replace(options, enforce_eager=True), device, choices)
     decoder = load_decoder(config, NoWeights(weights), backend, shard, progress=False)

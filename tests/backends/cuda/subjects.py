@@ -36,7 +36,7 @@ def make_backend(options, device=None, choices=(), **changes):
     """`choices` changes the usual KernelChoices."""
     device = device or open_device()
     scaled_mm = device.gpu.capability >= 90 and (options.dtype == "bfloat16" or not ON_GPU)
-    switches = {"scaled_mm": scaled_mm, "fused_merge": True} | dict(choices)
+    switches = {"scaled_mm": scaled_mm} | dict(choices)
     switches["dependent_launch"] = ON_GPU and device.gpu.capability >= 90
     return CudaBackend(replace(options, **changes), device, KernelChoices(**switches))
 

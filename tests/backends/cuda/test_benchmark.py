@@ -78,7 +78,7 @@ def test_the_sweep_keeps_the_fastest_candidate_that_is_right(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage, count", [("headline", 5), ("fast_paths", 10), ("shapes", 10)])
+@pytest.mark.parametrize("stage, count", [("headline", 5), ("fast_paths", 8), ("shapes", 10)])
 def test_the_decoding_stages(capsys, stage, count):
     getattr(decode, stage)(open_device(), SIZES)
     lines = capsys.readouterr().out.splitlines()
@@ -115,9 +115,9 @@ def test_every_candidate_of_the_sweep_runs(capsys, one_timed_step):
     matmuls = list(sweep.matmul_workloads(device, one_timed_step, 64, 128))
     for workload in [*matmuls, *sweep.attention_workloads(device, one_timed_step, "fp8")]:
         assert list(sweep.tune(workload, winners))
-    assert len(winners) == 10 and "raised" not in capsys.readouterr().out
-    assert matmuls[1].seconds(library := choices.KernelChoices(scaled_mm=True))
-    assert matmuls[1].is_right(library)
+    assert len(winners) == 12 and "raised" not in capsys.readouterr().out
+    assert matmuls[-1].seconds(library := choices.KernelChoices(scaled_mm=True))
+    assert matmuls[-1].is_right(library)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def check(everything, capability, formats):
             check_binary(binary, name, capability)
         if name == "fp8":
             converting = {binary["kernel"] for binary in binaries if binary["converts_to_fp8"]}
-            quantizing = {"add_norm_rows", "gate_rows", "convert_rows", "merge_splits"}
+            quantizing = {"add_norm_rows", "gate_rows", "convert_rows"}
             assert converting == (quantizing | {"rope_and_store"} if capability >= 89 else set())
         if capability == 90 and name in ("qwen3", "fp8"):
             assert "wgmma" in matmuls(binaries, "paged_attention", ROWS=128)

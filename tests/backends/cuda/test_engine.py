@@ -1,5 +1,6 @@
 """The whole engine on the cuda backend. On a GPU these run where its packages are installed."""
 
+import numpy as np
 import pytest
 
 for package in ("transformers", "msgspec", "psutil"):
@@ -82,18 +83,23 @@ def test_a_stream_with_pins_and_an_archive_scores_as_on_the_torch_backend(tmp_pa
         # With the flag, torch alone rounds activations to int8, and then archives other text.
         write_quantized(model, tmp_path / "int4", scheme="int4")
         model, flags = tmp_path / "int4", {}
-    scores = []
-    for backend in ("cuda", "torch"):
-        settings = CUDA | flags | {"backend": backend, "max_num_batched_tokens": 64}
+
+    def scores(**changes):
+        settings = CUDA | flags | {"max_num_batched_tokens": 64} | changes
         with (
             running(model, **settings) as engine,
             Driver(engine, window=128, archive=32, pin_budget=16) as stream,
         ):
             stream.score(random_ids(9))
             stream.score(random_ids(7, 1), pin=True)
-            scores.append(stream.score(random_ids(260, 2)))
-    errors = [abs(a - b) for a, b in zip(*scores, strict=True)]
-    assert sum(errors) / len(errors) < 0.02
+            return np.array(stream.score(random_ids(260, 2)))
+
+    expected, limit = scores(backend="torch"), 0.02
+    if ON_GPU and flags.get("quantization") == "fp8":
+        # FP8 tensor cores keep fewer bits of a sum, so some activations get the neighbouring code.
+        unquantised = scores(backend="torch", quantization=None, kv_cache_dtype="auto")
+        limit = abs(expected - unquantised).mean() / 2
+    assert abs(scores() - expected).mean() < limit
 
 
 @pytest.mark.slow

@@ -5,8 +5,6 @@ import pytest
 for package in ("transformers", "msgspec", "psutil"):
     pytest.importorskip(package)
 
-from transformers import CONFIG_MAPPING  # noqa: E402
-
 from tests.models.families import CASES, save_case  # noqa: E402
 from tests.support.naive import transformers_logprobs  # noqa: E402
 from tests.support.oracle import ring_logprobs  # noqa: E402
@@ -15,13 +13,15 @@ from tests.support.scoring import random_tokens, score, small_llm  # noqa: E402
 TOKENS = random_tokens(48)
 # The RoPE variants differ only on the host.
 NAMES = [name for name in CASES if not name.startswith(("llama-", "phi3-"))]
+# Transformers 5.17 lacks these, names their parts otherwise, or ignores gpt-oss's `swiglu_limit`.
+RECENT = {"gpt-oss", "lfm2-moe", "param2moe", "sarvam-mla", "sarvam-moe"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family(tmp_path, name):
-    if CASES[name]["model_type"] not in CONFIG_MAPPING:  # a GPU's host brings its own version
-        pytest.skip("this Transformers lacks the family")
+    if name in RECENT:  # a GPU's host brings its own version
+        pytest.importorskip("transformers", minversion="5.27")
     folder = save_case(tmp_path, name) / "new"
     flags = {"backend": "cuda", "dtype": "float32", "max_num_batched_tokens": 37, "max_num_seqs": 1}
     with small_llm(folder, enforce_eager=True, **flags) as llm:

@@ -73,10 +73,11 @@ def test_w8a8(capability, activations, group, width):
         assert_within(actual, expected, 0.02 * np.abs(expected).max())
 
     steps = rigs[0].backend.steps
-    calls = steps.record(steps.shapes.fit([1], 0, (16,))).calls
     has_fp8 = open_device(capability=capability).gpu.capability >= 90
-    product = "_scaled_mm" if has_fp8 and group == width else "scaled_matmul"
-    assert [_name(call) for call in calls[1:-1]] == ["add_norm_rows", product]
+    library = "_scaled_mm" if has_fp8 and group == width else "scaled_matmul"
+    for tokens, product in ((1, "scaled_matmul"), (70, library)):
+        calls = steps.record(steps.shapes.fit([tokens], 0, (16,))).calls
+        assert [_name(call) for call in calls[1:-1]] == ["add_norm_rows", product]
 
 
 def test_a_gpu_without_fp8_widens_weights_and_cache_by_hand():
@@ -109,38 +110,6 @@ def test_experts_in_w8a8(activations, group):
     moe.experts[1] = replace(moe.experts[1], down=normal(rng, moe.hidden, 64))
     with pytest.raises(StartupError, match="quantised in different ways"):
         subject.rig(moe.build)
-
-
-@pytest.mark.parametrize("group", [None, 32])
-def test_the_merge_quantises_as_a_kernel_of_its_own_would(group):
-    rng = np.random.default_rng(0)
-    scene = Scene(rng, "bfloat16", head_size=32, kv_heads=1, sharing=3, window=None)
-    matrix = replace(fp8_matrix(rng, 48, 96, group or 96), activations="dynamic")
-
-    def build(backend):
-        layer, weight = scene.layer(backend), backend.load_linear([matrix])
-
-        def forward(ops, rig):
-            queries = ops.rope_store(rig.feed(ops, "qkv", scene.width), layer)
-            rig.tap(ops, "y", ops.linear(ops.attention(queries, layer), weight))
-
-        return forward
-
-    subjects = (subject_for("bfloat16", choices={"fused_merge": on}) for on in (True, False))
-    fused, apart = (subject.rig(build, **scene.cache) for subject in subjects)
-    long, short = Sequence(scene, 160), Sequence(scene, 9)
-    for sizes in (
-        (140, 1),
-        (1, 2),
-        (2, 1),
-    ):  # the long one's keys are split, and the short one's not
-        step = scene.step(long.chunk(sizes[0]), short.chunk(sizes[1]))
-        qkv = scene.qkv(sum(sizes))
-        assert np.array_equal(fused.run(step, qkv=qkv)["y"], apart.run(step, qkv=qkv)["y"])
-    for rig in (fused, apart):
-        steps = rig.backend.steps
-        calls = steps.record(steps.shapes.fit([1], 0, (16,) * scene.groups)).calls
-        assert ("convert_rows" in map(_name, calls[1:-1])) == (rig is apart)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ringserve.backends.cuda import flash
 from ringserve.backends.cuda.gpu import Call
-from ringserve.backends.cuda.kernels import decode_attention, rows
+from ringserve.backends.cuda.kernels import decode_attention
 from ringserve.backends.cuda.kernels.attention import merge_splits, paged_attention, probe_attention
 from ringserve.backends.cuda.kernels.launch import Launch, launch_with, power_of_two
 from ringserve.backends.cuda.nvrtc import CudaLaunch
@@ -102,18 +102,13 @@ class AttentionLaunches:
             return self._cuda_decode(grid, tiles)
         return launch_with(paged_attention, grid, self._common, tiles=tiles, **_sizes(tile))
 
-    def merge(self, encoding: rows.Encoding | None) -> Launch:
-        _, codes = rows.tiling(self._out, encoding.group if encoding else None)
+    def merge(self) -> Launch:
         return launch_with(
             merge_splits,
             (self._shape.short_tokens, self._layer.num_heads),
             self._common,
             records=self._inputs[self._own.merges],
-            finished=self._workspace.scratch("finished heads", (self._max_rows,), torch.int32),
-            **rows.encoding_arguments(encoding),
             ROWS=self._tiling.decode.rows,
-            **{f"CODE_{name}": codes[name] for name in ("GROUP", "GROUPS", "SPAN")},
-            num_warps=max(4, codes["num_warps"] // 2) if encoding else 4,
         )
 
     def probe(self) -> Launch:

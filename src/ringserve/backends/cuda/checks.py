@@ -189,7 +189,7 @@ def fp8_matmul(harness: Harness, group: int) -> list[Tensor]:
     weight = _load_fp8(harness, _WIDTH, group)
     norm = harness.backend.load_vector(harness.normal(_WIDTH))
     harness.prepare(_WIDTH, lambda ops, x: ops.linear(ops.add_norm(x, None, norm, 1e-5)[0], weight))
-    return [harness.step(tokens) for tokens in (1, 40, 100)]  # each has a tile of its own
+    return [harness.step(tokens) for tokens in (1, 20, 40, 100)]  # each has a tile of its own
 
 
 def gate(harness: Harness) -> list[Tensor]:
@@ -371,15 +371,6 @@ def replay(harness: Harness) -> list[Tensor]:
     weight = harness.backend.load_linear([np.eye(width, dtype=np.float32)])
     harness.prepare(width, lambda ops, x: harness.attend(ops, ops.linear(x, weight)))
     return [harness.step(2, past) for past in (0, 2, 4)]
-
-
-def attention_into_matmul(harness: Harness) -> list[Tensor]:
-    width = harness.output_width
-    weight = _load_fp8(harness, width, width)
-    _prepare_layer(harness)
-    harness.step(200)
-    harness.prepare(harness.qkv_width, lambda ops, x: ops.linear(harness.attend(ops, x), weight))
-    return [harness.step(3, past) for past in (200, 203)]
 
 
 def whole_layer(harness: Harness) -> list[Tensor]:

@@ -39,6 +39,5 @@ class KernelChoices:
     scaled_mm: bool = False  # FP8 matmuls by torch._scaled_mm
     cuda_decode: bool = False  # decode attention in CUDA C++
     flash_prefill: bool = False  # long chunks through torch's flash attention
-    fused_merge: bool = False  # merge_splits also quantises its result
     dependent_launch: bool = False  # a kernel is launched while the one before it runs
     tuning: Tuning = field(default_factory=Tuning)

@@ -104,9 +104,10 @@ class Gpu:
         self.torch_device = torch.device("cuda", index)
         self.activate()
         properties = torch.cuda.get_device_properties(index)
+        self._architecture = 10 * properties.major + properties.minor  # tests lower `gpu`'s
         self.gpu = DeviceProperties(
             name=properties.name,
-            capability=10 * properties.major + properties.minor,
+            capability=self._architecture,
             multiprocessors=properties.multi_processor_count,
             shared_memory=properties.shared_memory_per_multiprocessor - _RESERVED_SHARED_MEMORY,
         )
@@ -171,7 +172,7 @@ class Gpu:
     def launch_cuda(self, launch: CudaLaunch) -> None:
         kernel = launch.kernel
         if kernel not in self._kernels:
-            cubin = compile_cubin(load_nvrtc(str(torch.version.cuda)), kernel, self.gpu.capability)
+            cubin = compile_cubin(load_nvrtc(str(torch.version.cuda)), kernel, self._architecture)
             self._kernels[kernel] = LoadedKernel(ctypes.CDLL("libcuda.so.1"), kernel, cubin)
         self._kernels[kernel].launch(launch, torch.cuda.current_stream().cuda_stream)
 

@@ -173,11 +173,7 @@ class CudaOperators:
         )
         if self.shape.prefill:
             self.calls += attention.prefill()
-        self.calls.append(attention.decode())
-        if self._choices.fused_merge and not self.shape.prefill:  # the merge then has every token
-            self._produce(out, attention.merge)
-        else:
-            self.calls.append(attention.merge(None))
+        self.calls += attention.decode(), attention.merge()
         if self.shape.probes and layer.group == 0:
             self.calls.append(attention.probe())
         return out
@@ -269,8 +265,10 @@ class CudaOperators:
             and inputs % 16 == outputs % 16 == 0
         ):
             return False
-        case = tuning_case("library", x, weight, tile_tokens(len(x)))
-        return bool(self._choices.tuning.choose(case, scaled_mm=(1, 0))["scaled_mm"])
+        tile = tile_tokens(len(x))
+        case = tuning_case("library", x, weight, tile)
+        order = (1, 0) if tile == 128 else (0, 1)  # for few tokens it takes up to twice as long
+        return bool(self._choices.tuning.choose(case, scaled_mm=order)["scaled_mm"])
 
     def _operand(self, x: Activations, weight: DeviceMatrix) -> tuple[Tensor, Tensor | None]:
         """x as a matmul with this weight takes it, and its scales if it is quantised."""

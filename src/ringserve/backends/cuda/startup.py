@@ -36,7 +36,6 @@ class FastPath:
 
 FAST_PATHS = {
     "scaled_mm": FastPath("torch._scaled_mm", Check(partial(checks.fp8_matmul, group=256))),
-    "fused_merge": FastPath("the quantising merge", Check(checks.attention_into_matmul)),
     "cuda_decode": FastPath(
         "CUDA C++ decode attention",
         Check(checks.decode_at_many_lengths, True),
@@ -97,7 +96,6 @@ def wanted_fast_paths(options: BackendOptions, device: Device) -> list[str]:
     possible = {
         # Before Hopper, and for other dtypes, torch's versions differ in whether rows have scales.
         "scaled_mm": hopper and options.dtype == "bfloat16",
-        "fused_merge": True,
         "cuda_decode": cuda and options.attention_backend != "triton",
         "flash_prefill": flash_supports(spec, options.dtype) and options.max_tokens >= FLASH_TOKENS,
         "dependent_launch": hopper,

@@ -38,7 +38,6 @@ from ringserve.backends.cuda.kernels.records import (
     TILE_TOKENS,
 )
 from ringserve.backends.cuda.kernels.rope import load_rotated
-from ringserve.backends.cuda.kernels.rows import store_tile, tile_indices
 from ringserve.backends.cuda.kernels.segments import (
     block_table,
     load_latent_queries,
@@ -197,52 +196,26 @@ def merge_splits(
     out: tl.tensor,
     log_sums: tl.tensor,
     records: tl.tensor,
-    finished: tl.tensor,  # int32 [tokens], all zero between launches
-    codes: tl.tensor,
-    scales: tl.tensor,
-    static_scale: tl.tensor,
-    bound: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     VALUE: tl.constexpr,
     VALUE_SPAN: tl.constexpr,
     ROWS: tl.constexpr,
-    CODE_GROUP: tl.constexpr,  # numbers under one scale
-    CODE_GROUPS: tl.constexpr,
-    CODE_SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program for each token and head. Given `codes`, it also quantises for the next matmul.
-
-    A token's scale depends on all its heads, but one program for them all would leave a small
-    batch on a few multiprocessors. So the program that finishes a token last quantises it.
-    """
+    """One program for each token and head."""
     wait_for_previous_kernel(PDL)
-    HEADS: tl.constexpr = KV_HEADS * GROUP
     record, head = records + tl.program_id(0) * MERGE_SIZE, tl.program_id(1)
     splits, token = tl.load(record + MERGE_SPLITS), tl.load(record + MERGE_ROW)
-    if splits == 0:
-        return
+    first = (tl.load(record + MERGE_PARTIAL) * KV_HEADS + head // GROUP) * ROWS
+    first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
     if splits > 1:
-        first = (tl.load(record + MERGE_PARTIAL) * KV_HEADS + head // GROUP) * ROWS
-        first += tl.load(record + MERGE_PLACE) * GROUP + head % GROUP
         y, log_sum = _merge_head(
             partials, partial_log_sums, first, splits, KV_HEADS * ROWS, VALUE, VALUE_SPAN
         )
-        index, d = token.to(tl.int64) * HEADS + head, tl.arange(0, VALUE_SPAN)
+        index, d = token.to(tl.int64) * (KV_HEADS * GROUP) + head, tl.arange(0, VALUE_SPAN)
         tl.store(out + index * VALUE + d, y.to(out.dtype.element_ty), d < VALUE)
         tl.store(log_sums + index, log_sum)
-    if codes is not None:
-        tl.debug_barrier()  # the atomic then releases the stores of all this program's threads
-        if tl.atomic_add(finished + token, 1, sem="acq_rel") == HEADS - 1:
-            tl.store(finished + token, 0)
-            WIDTH: tl.constexpr = HEADS * VALUE
-            indices = tile_indices(token, token + 1, WIDTH, CODE_GROUP, 1, CODE_GROUPS, CODE_SPAN)
-            row, _, column, live = indices
-            x = tl.load(out + row * WIDTH + column, live, 0.0, cache_modifier=".cg").to(tl.float32)
-            store_tile(
-                x, None, codes, scales, static_scale, bound, indices, token + 1, WIDTH, CODE_GROUP
-            )
 
 
 @triton.jit

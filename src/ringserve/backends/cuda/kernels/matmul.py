@@ -23,7 +23,7 @@ _LONGEST_FP8_SUM = tl.constexpr(128)  # Hopper's FP8 sums lose bits if they run 
 
 
 def tile_tokens(tokens: int) -> int:
-    return 16 if tokens <= 16 else 64 if tokens <= 64 else 128
+    return min(128, power_of_two(tokens, 16))
 
 
 def tuning_case(kind: str, x: Tensor, weight: DeviceMatrix, tile: int) -> str:
@@ -78,6 +78,18 @@ def expert_matmul(
     )
 
 
+def _candidates(tile: int, deep: bool, prefetches: bool) -> dict[str, tuple[int, ...]]:
+    """A few tokens are bound by memory, so they keep more tiles of weights on their way."""
+    if tile == 128:
+        return {"outputs": (128, 64), "row_bytes": (128,), "stages": (3, 5), "prefetch_mib": (0,)}
+    return {
+        "outputs": (64, 32, 128),
+        "row_bytes": (256, 128, 512) if deep else (128,),
+        "stages": (6, 4, 3, 8) if deep else (6, 4, 10) if tile <= 32 else (3, 5),
+        "prefetch_mib": (0, 8, 16) if prefetches else (0,),
+    }
+
+
 def _arguments(
     kind: str,
     x: Tensor,
@@ -89,14 +101,9 @@ def _arguments(
     tuning: Tuning,
 ) -> dict[str, Any]:
     outputs, inputs = weight.values.shape[-2], x.shape[1]
-    # A few tokens are bound by memory, so they keep more tiles of weights on their way.
-    chosen = tuning.choose(
-        tuning_case(kind, x, weight, tile),
-        outputs=(128, 64) if tile == 128 else (64, 32, 128),
-        row_bytes=(128,) if tile == 128 else (128, 256, 512),
-        stages=(6, 4, 10) if tile == 16 else (3, 5),
-        prefetch_mib=(0,) if tile == 128 else (0, 8, 16),
-    )
+    dense = kind == "matmul"  # which experts are read is not known ahead
+    deep = dense and weight.group >= inputs and not weight.packed
+    chosen = tuning.choose(tuning_case(kind, x, weight, tile), **_candidates(tile, deep, dense))
     depth = chosen["row_bytes"] // x.element_size()
     if weight.group < inputs:
         depth = min(depth, weight.group & -weight.group)  # no tile crosses a group's edge
@@ -107,7 +114,7 @@ def _arguments(
     ahead = min(row_bytes, (chosen["prefetch_mib"] << 20) // outputs) // 128 * 128
     prefetch = {"ROW_BYTES": row_bytes, "AHEAD": 0 if row_bytes % 16 else ahead}
     return {
-        **(prefetch if kind == "matmul" else {}),  # which experts are read is not known yet
+        **(prefetch if dense else {}),
         **{"x": x, "x_scales": x_scales, "weight": weight.values, "weight_scales": weight.scales},
         **{"bias": weight.bias, "out": out, "OUTPUTS": outputs, "INPUTS": inputs},
         **{"GROUP": weight.group, "TILE_TOKENS": tile, "TILE_OUTPUTS": chosen["outputs"]},

@@ -114,12 +114,9 @@ def _quantizing(
     target = encoding.codes if encoding else out
     assert target is not None
     grid, tile = tiling(target, encoding.group if encoding else None)
-    return launch(kernel, grid, out=out, **encoding_arguments(encoding), **inputs, **tile)
-
-
-def encoding_arguments(encoding: Encoding | None) -> dict[str, Any]:
     names = "codes", "scales", "static_scale", "bound"
-    return {name: getattr(encoding, name, None) for name in names}
+    encoded = {name: getattr(encoding, name, None) for name in names}
+    return launch(kernel, grid, out=out, **encoded, **inputs, **tile)
 
 
 def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
@@ -135,7 +132,7 @@ def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
 
 
 @triton.jit
-def tile_indices(
+def _tile_indices(
     tile: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -153,7 +150,7 @@ def tile_indices(
 
 
 @triton.jit
-def store_tile(
+def _store_tile(
     y: tl.tensor,
     out: tl.tensor,
     codes: tl.tensor,
@@ -201,7 +198,7 @@ def gather_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, group, column, live = tile_indices(
+    row, group, column, live = _tile_indices(
         tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN
     )
     index = tl.load(ids + row * ID_STRIDE, row < rows, 0)
@@ -237,15 +234,16 @@ def add_norm_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
+    factors = tl.load(weight + column, column < WIDTH, 0.0)  # early, so that the waits overlap
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)
     tl.store(total + row * WIDTH + column, y, live)
     squares = tl.sum(tl.sum(y * y, 2, keep_dims=True), 1, keep_dims=True)
-    y *= tl.rsqrt(squares / WIDTH + eps) * tl.load(weight + column, column < WIDTH, 0.0)
-    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
+    y *= tl.rsqrt(squares / WIDTH + eps) * factors
+    _store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -272,7 +270,7 @@ def gate_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
     x = tl.load(gates + row * GATE_STRIDE + column, live, 0.0).to(tl.float32)
     up = tl.load(ups + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
@@ -282,7 +280,7 @@ def gate_rows(
     # GELU too is x times a sigmoid, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
     logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x * alpha
     y = (1.0 if SIGMOID else x) / (1 + tl.exp(-logit)) * up
-    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
+    _store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -302,10 +300,10 @@ def convert_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
-    store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
+    _store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -323,7 +321,7 @@ def add_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, _, column, live = tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    row, _, column, live = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     total = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     total += tl.load(y + row * WIDTH + column, live, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, total * factor, live)
