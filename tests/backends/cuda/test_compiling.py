@@ -18,13 +18,13 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 # "qwen3" is bfloat16 at the same shapes, with the norms of queries and keys.
 ALWAYS = {"gather_rows", "add_norm_rows", "gate_rows", "rope_and_store", "paged_attention"}
 ALWAYS |= {"merge_splits", "probe_attention", "adjust_logits", "filter_logits", "sample_rows"}
-ALWAYS |= {"copy_slots", "zero_blocks"}
+ALWAYS |= {"copy_slots", "zero_blocks", "transfer_words"}
 FLASH = {"rotate_queries", "gather_keys", "merge_segment"}
 EXPERTS = {"select_experts", "sort_by_expert", "grouped_matmul", "sum_experts"}
 MULTIPLYING = {"paged_attention", "probe_attention", "scaled_matmul", "grouped_matmul"}
 MULTIPLYING |= {"head_matmul"}
 FOUR_BITS = ("int4", "gptq", "mxfp4", "nvfp4")
-NOT_DEPENDENT = FLASH | {"probe_attention", "copy_slots", "zero_blocks"}
+NOT_DEPENDENT = FLASH | {"probe_attention", "copy_slots", "zero_blocks", "transfer_words"}
 
 
 def compile_for(capability, formats, cache, triton=None):

@@ -21,18 +21,20 @@ from tests.backends.cuda.subjects import ON_GPU, open_device, subject_for
 from tests.backends.rig import assert_within, normal, plain_step
 
 
+@pytest.mark.parametrize("scale", [1.0, *np.random.default_rng(0).lognormal(0, 5, 6).tolist()])
 @pytest.mark.parametrize("capability", [80, 90])
-def test_encoding_is_torchs_at_every_code_and_on_both_sides_of_every_tie(capability):
-    values = np.sort(decode(FINITE_CODES))
+def test_encoding_is_torchs_at_every_code_and_on_both_sides_of_every_tie(capability, scale):
+    values = np.sort(decode(FINITE_CODES)) * np.float32(scale)
     ties = (values[1:] + values[:-1]) / 2
     beside = [np.nextafter(ties, np.float32(way)) for way in (-np.inf, np.inf)]
-    x = torch.tensor(np.concatenate([values, ties, *beside, np.float32([1e-30, 465, -1e30])]))[None]
+    extremes = np.float32([1e-30, 465 * scale, -1e30, 3e38, -np.inf])
+    x = torch.tensor(np.concatenate([values, ties, *beside, extremes]))[None]
     device = open_device(capability=capability)
     codes, scales = device.zeros(x.shape, device.gpu.fp8), device.zeros((1, 1), torch.float32)
-    encoding = rows.Encoding(codes, scales, x.shape[1], static_scale=1.0)
+    encoding = rows.Encoding(codes, scales, x.shape[1], static_scale=scale)
     device.enqueue([rows.convert(x.to(device.torch_device), None, encoding)])
     device.record_event()()
-    assert codes.view(torch.uint8).cpu().equal(encode_fp8(x, 1.0))
+    assert codes.view(torch.uint8).cpu().equal(encode_fp8(x, scale))
 
 
 def _name(call):

@@ -181,11 +181,28 @@ def test_wiping_leaves_nothing_of_a_step_on_the_device_or_the_host():
     weights = [tensor for tensor in device.tensors if tensor.any()]
     tiny.run([1] * 33, *[[2]] * 7, sampling=LARGEST_SAMPLING, probe=True)
     tiny.run([3])
+    tiny.backend.write_blocks([1], tiny.backend.read_blocks([0]))
     written = [t for t in device.tensors + device.host_tensors if not any(t is w for w in weights)]
     assert sum(bool(tensor.any()) for tensor in written) > 8
     tiny.backend.zero_blocks(range(tiny.num_blocks))
     tiny.backend.wipe_scratch()
     assert not any(tensor.view(torch.uint8).any() for tensor in written if tensor.numel())
+
+
+def test_the_driver_is_never_handed_tokens_or_blocks_to_copy(monkeypatch):
+    """It would keep a small copy's bytes in its ring of commands."""
+    device = Watched(open_device())
+    tiny = Tiny(make_backend(OPTIONS, device))
+    sources, copy = set(), torch.Tensor.copy_
+
+    def noted(target, source, **options):
+        sources.add(source.untyped_storage().data_ptr())
+        return copy(target, source, **options)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", noted)
+    tiny.run([1] * 33, [2], sampling=LARGEST_SAMPLING)
+    tiny.backend.write_blocks([1], tiny.backend.read_blocks([0]))
+    assert sources and not sources & {tensor.data_ptr() for tensor in device.host_tensors}
 
 
 def _spoil(name, index, value):

@@ -7,7 +7,8 @@ a block are contiguous. In int8, a float32 scale for each of those vectors follo
 attention a slot's key and latent lie together, as one vector with two scales.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.kernels import pool
+from ringserve.backends.cuda.kernels.transfer import transfer
 from ringserve.backends.protocol import AttentionLayer
 from ringserve.config import CacheLayout, KvCacheSpec
 
@@ -60,15 +62,27 @@ class PagedKvCache:
         self._device.enqueue([pool.copy_whole(self._bytes.view(torch.int32), pairs)])
 
     def read_blocks(self, blocks: Sequence[int]) -> bytes:
-        self._device.record_event()()
-        return b"".join(self._bytes[:, block].cpu().numpy().tobytes() for block in blocks)
+        with self._staged(blocks) as (host, in_pool):
+            self._device.enqueue(map(transfer, in_pool, host))
+            self._device.record_event()()
+            return host.numpy().tobytes()
 
     def write_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        with self._staged(blocks) as (host, in_pool):
+            host.numpy()[:] = np.frombuffer(data, np.int32).reshape(host.shape)
+            self._device.enqueue(map(transfer, host, in_pool))
+            self._device.record_event()()
+
+    @contextmanager
+    def _staged(self, blocks: Sequence[int]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Pinned memory for the blocks, and their places in the pool. Each is [plane, words]."""
         check_range(np.asarray(blocks), self.num_blocks, "a block")
-        parts = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        self._device.record_event()()  # a step or an edit in the queue may still write them
-        for block, part in zip(blocks, parts.view(len(blocks), len(self._bytes), -1), strict=True):
-            self._bytes[:, block] = part
+        words = self._bytes.view(torch.int32)
+        host = self._device.host_words(len(blocks) * self.layout.block_bytes // 4)
+        try:
+            yield host.view(len(blocks), *words[:, 0].shape), [words[:, each] for each in blocks]
+        finally:
+            host.zero_()  # torch keeps pinned memory for later
 
     def _view(self, spec: KvCacheSpec) -> list[Tensor]:
         """Values and any scales, as [plane, layer of it, block, 2, KV head, slot, head size]."""

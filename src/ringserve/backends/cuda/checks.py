@@ -141,6 +141,12 @@ def _copy(source: Tensor, target: Tensor) -> None:
     target[: len(source), : source.shape[1]] = source
 
 
+def transfer(harness: Harness) -> list[Tensor]:
+    block = np.ones(harness.layout.block_bytes, np.uint8)
+    harness.backend.write_blocks([1], block.tobytes())
+    return [torch.tensor(np.frombuffer(harness.backend.read_blocks([0, 1]), np.uint8))]
+
+
 def gather(harness: Harness) -> list[Tensor]:
     table = harness.backend.load_linear([harness.normal(64, _WIDTH)])
     harness.prepare(_WIDTH, lambda ops, _: ops.select_rows(ops.embed(table, 2.0)))

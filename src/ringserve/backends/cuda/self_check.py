@@ -30,6 +30,7 @@ class Check:
 
 # A check uses only its own kernels and those above it, so the first that fails is to blame.
 CHECKS = {
+    "transfer_words": Check(checks.transfer),
     "gather_rows": Check(checks.gather),
     "add_norm_rows": Check(checks.add_norm),
     "add_rows": Check(checks.add),

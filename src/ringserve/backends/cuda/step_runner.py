@@ -16,6 +16,7 @@ from ringserve.backends.cuda.kernels.records import (
     TOKEN_SIZE,
     TOKEN_SLOT,
 )
+from ringserve.backends.cuda.kernels.transfer import transfer
 from ringserve.backends.cuda.logits_requests import read_results, write_logits_requests
 from ringserve.backends.cuda.operators import CudaOperators
 from ringserve.backends.cuda.packing import GroupPacker, columns, write_runs
@@ -147,9 +148,7 @@ class StepRunner:
         self.reserve(used, mass_words)
         buffers.outputs.extend(workspace.result_words + mass_words)
         outputs = workspace.outputs[: buffers.outputs.used]
-        send = partial(
-            workspace.inputs[:used].copy_, buffers.inputs.tensor[:used], non_blocking=True
-        )
+        send = transfer(buffers.inputs.tensor[None, :used], workspace.inputs[None, :used])
         fetch = partial(buffers.outputs.tensor[: len(outputs)].copy_, outputs, non_blocking=True)
         self._device.enqueue([send])
         if mass_words:

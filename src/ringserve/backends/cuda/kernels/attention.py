@@ -49,7 +49,7 @@ from ringserve.backends.cuda.kernels.segments import (
     visible,
 )
 
-_MERGED_AT_ONCE = tl.constexpr(32)
+_MERGED_AT_ONCE = tl.constexpr(64)  # 4 + 4,096 keys make 33 splits
 
 
 @triton.jit

@@ -377,7 +377,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   Shared& shared = dynamic_shared<Shared>();
   Stage* stages = shared.stages[warp()];
-  // The records come from the host and from no kernel, so they can be read before the wait.
+  // The records were written before the step's first layer, so they can be read before the wait.
   Prefetcher prefetcher(a, tile);
   Runs runs(a, tile);
   wait_for_previous_kernel();

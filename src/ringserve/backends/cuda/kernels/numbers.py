@@ -30,9 +30,19 @@ def scale_for(
 
 
 @triton.jit
+def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A product that its remainder corrects. `tl.div_rn` would branch for every number."""
+    zeros = tl.zeros_like(x)
+    inverse = zeros + tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    rough = x * inverse
+    corrected = tl.fma(tl.fma(rough, zeros + scale, -x), -inverse, rough)  # keeps zero's sign
+    return tl.where(tl.abs(rough) < INFINITY, corrected, rough)
+
+
+@triton.jit
 def encode(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The int8 or FP8 code nearest to x / scale, and the even one at a tie."""
-    x = tl.div_rn(x, tl.zeros_like(x) + scale)
+    x = _divide(x, scale)
     if tl.int8 == FORMAT:
         # The sum's last bit is worth 1, so the addition does the rounding.
         codes = (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000

@@ -127,7 +127,7 @@ def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
     return (ceil_div(rows, tile_rows),), {
         **{"rows": rows, "WIDTH": width, "GROUP": group},
         **{"ROWS": tile_rows, "GROUPS": groups, "SPAN": span},
-        "num_warps": min(16, tile_rows * groups * span // 512),
+        "num_warps": min(16, tile_rows * groups * span // 256),
     }
 
 

@@ -82,11 +82,12 @@ def sample(
     common = {"adjusted": adjusted, "stats": stats, "requests": requests, "VOCAB": vocab_size}
     common |= {"SLICE": size, "num_warps": max(1, size // 512)}
     search = {"candidates": candidates, "SLICES": power_of_two(slices)}
+    alone = {"num_warps": max(1, size // 256)}  # one program searches a whole row
     cap = None if cap is None else float(cap)
     return [
         launch(adjust_logits, (rows, slices), logits=logits, cap=cap, inputs=inputs, **common),
         launch(filter_logits, (rows, slices), **common | search),
-        launch(sample_rows, (rows,), logits=logits, results=results, **common | search),
+        launch(sample_rows, (rows,), logits=logits, results=results, **common | search | alone),
     ]
 
 
@@ -217,7 +218,7 @@ def _distribution(request: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, ..
 def _weights(x: tl.tensor, floor: tl.tensor, distribution: tl.tuple) -> tl.tensor:
     """The probabilities of the logits from `floor` up, times a factor that makes the largest 1."""
     largest, temperature, min_p = distribution
-    weights = tl.where(x == largest, 1.0, tl.exp((x - largest) / temperature))
+    weights = tl.where(x == largest, 1.0, tl.exp((x - largest) * (1 / temperature)))
     return tl.where((x >= floor) & (weights >= min_p), weights, 0.0)
 
 
