@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.gpu.common import SINKS, Sizes, verdict
 from benchmarks.gpu.decode import TARGET_MS
 from benchmarks.gpu.models import model_folder
-from ringserve.client import connect
+from ringserve.client import Stream, connect
 from tests.support.server import serve
 
 
@@ -45,19 +45,31 @@ def main(sizes: Sizes, count: int = 1024) -> None:
 
 def stream_past_the_wrap(url: str, window: int, count: int) -> None:
     with connect(url, window=window, attention_sinks=SINKS, format="raw") as stream:
-        began = time.perf_counter()
-        stream.append(token_ids=[i % 256 for i in range(SINKS + window)])
-        print(f"{SINKS + window:,} tokens appended in {time.perf_counter() - began:.2f} s")
-        for name, sampling in (("greedy", {"temperature": 0}), ("top-p 0.9", {"top_p": 0.9})):
-            with stream.start_generate(max_tokens=count, ignore_eos=True, **sampling) as tokens:
-                times = [time.perf_counter() * 1e3 for _ in tokens]
-            assert len(times) == count and stream.evicted > 0
-            gaps = [later - earlier for earlier, later in pairwise(times)]
-            mean, p99 = statistics.mean(gaps), sorted(gaps)[len(gaps) * 99 // 100]
-            print(
-                f"{name}: {mean:.2f} ms a token at the client (p99 {p99:.2f}), {stream.evicted:,} "
-                f"evicted; the H100 target of {TARGET_MS} ms: {verdict(mean <= TARGET_MS)}"
-            )
+        append(stream, SINKS + window, 1)
+        generate(stream, count, "greedy", temperature=0)
+        generate(stream, count, "top-p 0.9", top_p=0.9)
+        append(stream, window, count // 4)
+        generate(stream, count, "greedy", temperature=0)
+
+
+def append(stream: Stream, tokens: int, times: int) -> None:
+    began = time.perf_counter()
+    for _ in range(times):
+        stream.append(token_ids=[i % 256 for i in range(tokens)])
+    rate = times * tokens / (time.perf_counter() - began)
+    print(f"{times * tokens:,} tokens appended, {rate:,.0f} a second")
+
+
+def generate(stream: Stream, count: int, name: str, **sampling: float) -> None:
+    with stream.start_generate(max_tokens=count, ignore_eos=True, **sampling) as tokens:
+        times = [time.perf_counter() * 1e3 for _ in tokens]
+    assert len(times) == count and stream.evicted > 0
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    mean, p99 = statistics.mean(gaps), sorted(gaps)[len(gaps) * 99 // 100]
+    print(
+        f"{name}: {mean:.2f} ms a token at the client (p99 {p99:.2f}), {stream.evicted:,} "
+        f"evicted; the H100 target of {TARGET_MS} ms: {verdict(mean <= TARGET_MS)}"
+    )
 
 
 def fill_the_batch(url: str, requests: int, prompt_tokens: int, count: int) -> None:

@@ -90,7 +90,7 @@ def test_the_decoding_stages(capsys, stage, count):
 def test_the_servers_stage(capsys):
     serve.main(SIZES, count=4)
     output = capsys.readouterr().out
-    assert output.count("ms a token at the client") == 2 and "fp8 weights" in output
+    assert output.count("ms a token at the client") == 3 and "fp8 weights" in output
     assert "3 requests of 3 + 2 tokens" in output
 
 
