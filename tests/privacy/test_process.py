@@ -53,6 +53,26 @@ def test_strict_privacy_names_every_promise_that_would_break():
     assert "RINGSERVE_NO_WIPING" in line and "--enable-prefix-caching" in line
 
 
+NO_SOUND_KERNEL = """
+import sys
+if "ringserve.core" in sys.orig_argv:
+    from ringserve.backends import cuda
+    from ringserve.backends.cuda import interpreter, startup
+    startup.find_failure = lambda *_: "gather_rows differs"
+    cuda.start_backend = lambda options: startup.checked_backend(options, interpreter.Interpreter())
+"""
+
+
+def test_the_fallback_on_a_gpu_is_a_broken_promise(tiny_model, tmp_path):
+    env, flags = patched(tmp_path, NO_SOUND_KERNEL), ["--backend", "cuda", "--dtype", "float32"]
+    with serve(*flags, model=tiny_model, env=env) as server:
+        assert "Privacy warning: token ids stay in the GPU driver's buffers" in server.log()
+    if not process.why_swappable():
+        command = [*SERVE, tiny_model, "--port", "0", "--strict-privacy", *flags]
+        result = subprocess.run(command, capture_output=True, text=True, env=environment(**env))
+        assert result.returncode == 1 and "cannot be kept: token ids stay" in result.stderr
+
+
 def settled_child(prepare=None):
     source = """
 import json, re

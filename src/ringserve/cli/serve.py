@@ -9,13 +9,12 @@ from contextlib import ExitStack, closing
 from ringserve.cli.flags import add_engine_flags, engine_config
 from ringserve.cli.server_flags import add_server_flags, allowed_origins, api_keys, notices
 from ringserve.cli.values import joined
-from ringserve.config import EngineConfig
 from ringserve.core.client import CoreProcess
 from ringserve.errors import StartupError
 from ringserve.privacy import process
 from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.logs import configure_logging
-from ringserve.privacy.promises import WARNING, broken_promises
+from ringserve.privacy.promises import WARNING, broken_by_backend, broken_promises
 from ringserve.request import sampling_overrides
 from ringserve.server.fleet.credentials import Credentials
 from ringserve.server.http.access import Access
@@ -49,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         loopback=listener.loopback,
     )
     peers = _peers(args, listener, access)
-    _protect(config, settings, strict=bool(args.strict_privacy))
+    process.harden()
+    _admit(broken_promises(config, settings.stores_responses), strict=args.strict_privacy)
     for notice in notices(args):
         _say(f"Note: {notice}")
     if not (listener.loopback or keys.value or args.ssl_cert_reqs == 2):
@@ -70,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
         metrics = Metrics(settings.model_names[0])
         engine = stack.enter_context(closing(Engine(config, metrics, core)))
+        _admit(broken_by_backend(engine.ready.description), strict=args.strict_privacy)
         for line in engine.startup_lines:
             _say(line)
         if not config.enable_prefix_caching:
@@ -104,9 +105,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     )
 
 
-def _protect(config: EngineConfig, settings: ServerSettings, *, strict: bool) -> None:
-    process.harden()
-    broken = broken_promises(config, settings.stores_responses)
+def _admit(broken: list[str], *, strict: bool) -> None:
     if strict and broken:
         raise StartupError(f"--strict-privacy cannot be kept: {'; '.join(broken)}.")
     for promise in broken:
