@@ -36,7 +36,7 @@ CPU = Efficiency(
     per_layer=35e-6,
     per_sequence=30e-6,
 )
-# Assumed: nothing here was measured on a GPU.
+# Assumed, and not fitted. docs/planner.md compares them with an H100.
 GPU = Efficiency(
     weight_reading=0.75,
     cache_reading=0.75,
