@@ -47,7 +47,7 @@ def matmuls(binaries, kernel, **constants):
 
 
 def check_binary(binary, name, capability):
-    kernel = binary["kernel"]
+    kernel, constants = binary["kernel"], binary["constants"]
     assert binary["at_start"], "a request would wait for the compiler"
     assert binary["shared_memory"] <= SHARED_MEMORY[capability]
     if name != "float32":
@@ -58,12 +58,13 @@ def check_binary(binary, name, capability):
     assert binary["dependent"] == dependent == (binary["first_access"] == "griddepcontrol.wait")
     # Wide heads leave little shared memory to copy ahead into.
     roomy = name not in ("float32", "wide-heads") and (name, capability) != ("gemma", 89)
-    if kernel in MULTIPLYING and binary["constants"].get("COLUMNS"):  # 4-bit weights
+    one_tile = kernel == "scaled_matmul" and constants["INPUTS"] <= constants["DEPTH"]  # no loop
+    if kernel in MULTIPLYING and constants.get("COLUMNS"):  # 4-bit weights
         assert binary["buffers"] and min(binary["buffers"]) >= 2
         assert ("wgmma" in binary["matmuls"][0]) == (capability == 90)
-    elif roomy and kernel in MULTIPLYING - {"probe_attention"}:
+    elif roomy and not one_tile and kernel in MULTIPLYING - {"probe_attention"}:
         # While one tile of keys and one of values are multiplied, later ones must be in flight.
-        decodes = kernel == "paged_attention" and binary["constants"]["ROWS"] == 16
+        decodes = kernel == "paged_attention" and constants["ROWS"] == 16
         copies_latents = (name, kernel) == ("sarvam-105b", "paged_attention")  # in FP8
         assert len(binary["buffers"]) == 2 + copies_latents
         assert min(binary["buffers"]) >= 2 + decodes
