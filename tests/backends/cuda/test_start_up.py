@@ -18,7 +18,7 @@ from ringserve.backends.cuda.timing import AttentionLoad, attention_seconds
 from ringserve.backends.device import DeviceBackend
 from ringserve.backends.torch import TorchBackend
 from ringserve.backends.torch.operators import TorchOperators
-from ringserve.config import StateSpec
+from ringserve.config import BLOCK_SIZES, StateSpec
 from ringserve.errors import StartupError
 from tests.backends.cuda.subjects import interpreter_only, open_device
 from tests.backends.cuda.tiny import LAYOUT, OPTIONS, Tiny, assert_same
@@ -72,6 +72,12 @@ def disable(monkeypatch, name):
     monkeypatch.setattr(Launch, "__call__", run_others)
 
 
+@pytest.mark.parametrize("block_size", [slow(min(BLOCK_SIZES)), max(BLOCK_SIZES)])
+def test_the_self_check_passes_at_either_end_of_the_block_sizes(block_size):
+    options = replace(BF16, layout=layout("bfloat16", 32, block_size=block_size))
+    assert find_failure(options, open_device(), KernelChoices()) is None
+
+
 def test_the_kernels_that_every_step_needs_pass():
     options = replace(BF16, layout=layout("bfloat16", 32), has_experts=True, has_four_bits=True)
     assert find_failure(options, open_device(), KernelChoices()) is None
@@ -95,6 +101,7 @@ def test_the_recurrent_kernels_pass(state):
         ),
         slow(replace(OPTIONS, dtype="float32", layout=layout("float32", 256))),
         slow(replace(BF16, layout=layout("int8", 64, latent=128))),
+        slow(replace(BF16, layout=layout("bfloat16", 64, block_size=256))),
     ],
 )
 def test_sound_kernels_pass(options, caplog):

@@ -142,9 +142,9 @@ def _copy(source: Tensor, target: Tensor) -> None:
 
 
 def transfer(harness: Harness) -> list[Tensor]:
-    block = np.ones(harness.layout.block_bytes, np.uint8)
-    harness.backend.write_blocks([1], block.tobytes())
-    return [torch.tensor(np.frombuffer(harness.backend.read_blocks([0, 1]), np.uint8))]
+    block = np.arange(harness.layout.block_bytes // 4, dtype=np.int32)
+    harness.backend.write_blocks([0], block.tobytes())
+    return [torch.tensor(np.frombuffer(harness.backend.read_blocks([0]), np.int32))]
 
 
 def gather(harness: Harness) -> list[Tensor]:

@@ -134,9 +134,10 @@ def _compare(check: Check, tested: Harness, reference: Harness) -> str | None:
     for got, wanted in zip(found, expected, strict=True):
         if got.shape != wanted.shape:
             return "gave a result of the wrong size"
+        if got.equal(wanted):  # also a result of zeros, which has no relative error
+            continue
         if not wanted.is_floating_point():
-            if not got.equal(wanted):
-                return "differs from the torch backend in what must be exact"
-        elif not (share := float((got - wanted).norm() / wanted.norm())) <= _TOLERANCE:
+            return "differs from the torch backend in what must be exact"
+        if not (share := float((got - wanted).norm() / wanted.norm())) <= _TOLERANCE:
             return f"differs from the torch backend by {share:.1%}"
     return None
