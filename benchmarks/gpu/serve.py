@@ -48,7 +48,7 @@ def stream_past_the_wrap(url: str, window: int, count: int) -> None:
         append(stream, SINKS + window, 1)
         generate(stream, count, "greedy", temperature=0)
         generate(stream, count, "top-p 0.9", top_p=0.9)
-        append(stream, window, count // 4)
+        append(stream, window, count // 4)  # a million tokens, at the full size
         generate(stream, count, "greedy", temperature=0)
 
 

@@ -73,6 +73,20 @@ def test_the_fallback_on_a_gpu_is_a_broken_promise(tiny_model, tmp_path):
         assert result.returncode == 1 and "cannot be kept: token ids stay" in result.stderr
 
 
+def test_so_is_the_fallback_of_a_draft_model(tiny_model, tmp_path):
+    only_the_second = """
+    from ringserve.backends.torch import TorchBackend
+    starts = iter([TorchBackend, cuda.start_backend])
+    cuda.start_backend = lambda options: next(starts)(options)
+"""
+    draft = json.dumps({"model": str(tiny_model), "num_speculative_tokens": 2})
+    flags = ["--backend", "cuda", "--dtype", "float32", "--speculative-config", draft]
+    env = patched(tmp_path, NO_SOUND_KERNEL + only_the_second)
+    with serve(*flags, model=tiny_model, env=env) as server:
+        assert "FALLBACK" not in server.log(), "the target was to be sound"
+        assert "Privacy warning: token ids stay in the GPU driver's buffers" in server.log()
+
+
 def settled_child(prepare=None):
     source = """
 import json, re

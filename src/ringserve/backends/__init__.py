@@ -12,7 +12,6 @@ from ringserve.errors import StartupError
 _EXTRAS = {"torch": ("torch",), "cuda": ("torch", "triton")}
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _ATTENTION_BACKENDS = ("auto", "triton", "cuda")
-FALLBACK = "FALLBACK"  # in the description of the torch backend, where it stands in on a GPU
 _VLLM_ATTENTION_BACKEND = re.compile("attn|attention|flash|mla|sdpa|xformers")
 
 

@@ -14,7 +14,7 @@ from ringserve.errors import StartupError
 from ringserve.privacy import process
 from ringserve.privacy.audit_log import AuditLog
 from ringserve.privacy.logs import configure_logging
-from ringserve.privacy.promises import WARNING, broken_by_backend, broken_promises
+from ringserve.privacy.promises import BROKEN_BY_FALLBACK, WARNING, broken_promises
 from ringserve.request import sampling_overrides
 from ringserve.server.fleet.credentials import Credentials
 from ringserve.server.http.access import Access
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     )
     peers = _peers(args, listener, access)
     process.harden()
-    _admit(broken_promises(config, settings.stores_responses), strict=args.strict_privacy)
+    _warn_or_refuse(broken_promises(config, settings.stores_responses), strict=args.strict_privacy)
     for notice in notices(args):
         _say(f"Note: {notice}")
     if not (listener.loopback or keys.value or args.ssl_cert_reqs == 2):
@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
 
         metrics = Metrics(settings.model_names[0])
         engine = stack.enter_context(closing(Engine(config, metrics, core)))
-        _admit(broken_by_backend(engine.ready.description), strict=args.strict_privacy)
+        if engine.ready.fell_back:
+            _warn_or_refuse([BROKEN_BY_FALLBACK], strict=args.strict_privacy)
         for line in engine.startup_lines:
             _say(line)
         if not config.enable_prefix_caching:
@@ -105,7 +106,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     )
 
 
-def _admit(broken: list[str], *, strict: bool) -> None:
+def _warn_or_refuse(broken: list[str], *, strict: bool) -> None:
     if strict and broken:
         raise StartupError(f"--strict-privacy cannot be kept: {'; '.join(broken)}.")
     for promise in broken:

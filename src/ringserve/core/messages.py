@@ -240,6 +240,7 @@ class Ready(CoreMessage):
     capacity: Capacity
     weight_format: str
     backend: str
+    fell_back: bool  # the torch backend runs the model or its draft on a GPU
 
 
 class Stopped(CoreMessage):

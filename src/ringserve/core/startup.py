@@ -73,7 +73,8 @@ def plan_memory(config: EngineConfig, runner: Runner, proposer: DraftModelPropos
     runner.allocate(capacity.num_blocks)
     folders = str(runner.folder), str(folder)
     formats, defaults = (runner.weight_format, runner.backend), runner.sampling_defaults
-    return Ready(*folders, description, model.vocab_size, defaults, capacity, *formats)
+    fell_back = runner.fell_back or (proposer is not None and proposer.runner.fell_back)
+    return Ready(*folders, description, model.vocab_size, defaults, capacity, *formats, fell_back)
 
 
 def load_text(

@@ -62,6 +62,7 @@ class Runner:
         self.formats = checkpoint.formats
         self.weight_format = checkpoint.formats.weights
         self.backend = workers.description.split()[0]
+        self.fell_back = self.on_gpu and self.backend == "torch"  # a kernel failed the self-check
         self.description = (
             f"{self.weight_format} weights and {self.layout.dtype} cache on {workers.description}"
         )

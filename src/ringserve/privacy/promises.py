@@ -1,12 +1,16 @@
 """Which of the promises in docs/privacy.md do not hold for this process."""
 
-from ringserve.backends import FALLBACK
 from ringserve.config import EngineConfig
 from ringserve.privacy.allocator import why_not_wiping
 from ringserve.privacy.process import is_hardened, why_swappable
 from ringserve.privacy.residue import WIPES_STACKS
 
 WARNING = "Privacy warning: "  # `ringserve verify` reads the lines that start so
+# This one is known only once the model is loaded.
+BROKEN_BY_FALLBACK = (
+    "token ids stay in the GPU driver's buffers, and activations on the GPU, because the torch "
+    "backend serves in place of a kernel that failed"
+)
 
 
 def broken_promises(config: EngineConfig, stores_responses: bool = False) -> list[str]:
@@ -30,13 +34,3 @@ def broken_promises(config: EngineConfig, stores_responses: bool = False) -> lis
             "because of --enable-response-store"
         )
     return broken
-
-
-def broken_by_backend(description: str) -> list[str]:
-    """What is known only once the model is loaded."""
-    if FALLBACK not in description:
-        return []
-    return [
-        "token ids stay in the GPU driver's buffers, and activations on the GPU, because the torch "
-        "backend serves in place of a kernel that failed"
-    ]

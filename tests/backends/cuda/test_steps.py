@@ -190,7 +190,7 @@ def test_wiping_leaves_nothing_of_a_step_on_the_device_or_the_host():
 
 
 def test_the_driver_is_never_handed_tokens_or_blocks_to_copy(monkeypatch):
-    """It would keep a small copy's bytes in its ring of commands."""
+    """It would keep a small copy's bytes in its command buffer."""
     device = Watched(open_device())
     tiny = Tiny(make_backend(OPTIONS, device))
     sources, copy = set(), torch.Tensor.copy_

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ringserve.backends import FALLBACK
 from ringserve.backends.cuda.gpu import Device
 from ringserve.backends.cuda.memory import pool_bytes
 from ringserve.backends.protocol import (
@@ -34,7 +33,7 @@ class FallbackBackend(TorchBackend):
         self._device = device
         self._sampled: list[int] = []
         self.device = str(device.torch_device)
-        self.description = f"torch ({device.gpu.name}; {FALLBACK}, since {failure})"
+        self.description = f"torch ({device.gpu.name}; FALLBACK, since {failure})"
 
     def load_vector(self, values: HostArray) -> torch.Tensor:
         with self._device.torch_device:

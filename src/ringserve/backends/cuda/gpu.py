@@ -104,10 +104,11 @@ class Gpu:
         self.torch_device = torch.device("cuda", index)
         self.activate()
         properties = torch.cuda.get_device_properties(index)
-        self._architecture = 10 * properties.major + properties.minor  # tests lower `gpu`'s
+        # NVRTC compiles for this one, even where a test makes `gpu` pose as an older card.
+        self._real_capability = 10 * properties.major + properties.minor
         self.gpu = DeviceProperties(
             name=properties.name,
-            capability=self._architecture,
+            capability=self._real_capability,
             multiprocessors=properties.multi_processor_count,
             shared_memory=properties.shared_memory_per_multiprocessor - _RESERVED_SHARED_MEMORY,
         )
@@ -172,7 +173,8 @@ class Gpu:
     def launch_cuda(self, launch: CudaLaunch) -> None:
         kernel = launch.kernel
         if kernel not in self._kernels:
-            cubin = compile_cubin(load_nvrtc(str(torch.version.cuda)), kernel, self._architecture)
+            nvrtc = load_nvrtc(str(torch.version.cuda))
+            cubin = compile_cubin(nvrtc, kernel, self._real_capability)
             self._kernels[kernel] = LoadedKernel(ctypes.CDLL("libcuda.so.1"), kernel, cubin)
         self._kernels[kernel].launch(launch, torch.cuda.current_stream().cuda_stream)
 

@@ -267,8 +267,9 @@ class CudaOperators:
             return False
         tile = tile_tokens(len(x))
         case = tuning_case("library", x, weight, tile)
-        order = (1, 0) if tile == 128 else (0, 1)  # for few tokens it takes up to twice as long
-        return bool(self._choices.tuning.choose(case, scaled_mm=order)["scaled_mm"])
+        # The first is the default. For few tokens, _scaled_mm takes up to twice Triton's time.
+        candidates = (1, 0) if tile == 128 else (0, 1)
+        return bool(self._choices.tuning.choose(case, scaled_mm=candidates)["scaled_mm"])
 
     def _operand(self, x: Activations, weight: DeviceMatrix) -> tuple[Tensor, Tensor | None]:
         """x as a matmul with this weight takes it, and its scales if it is quantised."""

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ringserve.backends import FALLBACK
 from ringserve.config import EngineConfig
 from ringserve.core.draft_model.caches import MAX_SEQUENCES, SINKS, DraftCache, DraftCaches
 from ringserve.core.draft_model.loading import naming_the_draft
@@ -86,8 +85,6 @@ class DraftModelProposer:
             f"{draft.model} drafts with {runner.weight_format} weights and a window of {window:,}, "
             f"in {self.memory_bytes / 2**20:,.0f} MiB"
         )
-        if FALLBACK in runner.description:
-            self.description += f", on {runner.backend} ({FALLBACK})"
         # While this is set the target must not run ahead, since a draft follows a known token.
         self.is_drafting = False
         self._most = draft.num_speculative_tokens

@@ -101,8 +101,8 @@ def _arguments(
     tuning: Tuning,
 ) -> dict[str, Any]:
     outputs, inputs = weight.values.shape[-2], x.shape[1]
-    dense = kind == "matmul"  # which experts are read is not known ahead
-    deep = dense and weight.group >= inputs and not weight.packed
+    dense = kind == "matmul"  # experts cannot be prefetched, since their routing comes later
+    deep = dense and weight.group >= inputs and not weight.packed  # may take longer tiles along K
     chosen = tuning.choose(tuning_case(kind, x, weight, tile), **_candidates(tile, deep, dense))
     depth = chosen["row_bytes"] // x.element_size()
     if weight.group < inputs:

@@ -31,7 +31,7 @@ def scale_for(
 
 @triton.jit
 def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A product that its remainder corrects. `tl.div_rn` would branch for every number."""
+    """x times the reciprocal, corrected by the remainder (Markstein), without `div_rn`'s branch."""
     zeros = tl.zeros_like(x)
     inverse = zeros + tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
     rough = x * inverse

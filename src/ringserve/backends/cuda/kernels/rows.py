@@ -52,7 +52,7 @@ def gather(
     the `vocabulary`, the row after that part stands for every other token.
     """
     vocabulary = vocabulary or range(len(table))
-    grid, tile = tiling(out, group)
+    grid, tile = _tiling(out, group)
     return launch(
         gather_rows,
         grid,
@@ -85,7 +85,7 @@ def add_norm(
 
 
 def add(x: Tensor, y: Tensor, factor: float, out: Tensor) -> Launch:
-    grid, tile = tiling(out, None)
+    grid, tile = _tiling(out, None)
     return launch(add_rows, grid, x=x, y=y, factor=float(factor), out=out, **tile)
 
 
@@ -113,13 +113,13 @@ def _quantizing(
 ) -> Launch:
     target = encoding.codes if encoding else out
     assert target is not None
-    grid, tile = tiling(target, encoding.group if encoding else None)
+    grid, tile = _tiling(target, encoding.group if encoding else None)
     names = "codes", "scales", "static_scale", "bound"
     encoded = {name: getattr(encoding, name, None) for name in names}
     return launch(kernel, grid, out=out, **encoded, **inputs, **tile)
 
 
-def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
+def _tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
     rows, width = out.shape
     group = min(group or width, width)
     groups, span = power_of_two(ceil_div(width, group)), power_of_two(group)
@@ -133,7 +133,6 @@ def tiling(out: Tensor, group: int | None) -> tuple[tuple[int], dict[str, int]]:
 
 @triton.jit
 def _tile_indices(
-    tile: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -141,8 +140,8 @@ def _tile_indices(
     GROUPS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A tile's rows, groups and columns, and which of its elements exist."""
-    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    """This program's rows, groups and columns, and which of its elements exist."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     group = tl.arange(0, GROUPS)[None, :, None]
     within = tl.arange(0, SPAN)[None, None, :]
     column = group * GROUP + within
@@ -198,9 +197,7 @@ def gather_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, group, column, live = _tile_indices(
-        tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN
-    )
+    row, group, column, live = _tile_indices(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     index = tl.load(ids + row * ID_STRIDE, row < rows, 0)
     if sampled is not None:
         token = tl.load(sampled + (-1 - index) * SAMPLED_STRIDE, index < 0, 0)
@@ -234,9 +231,9 @@ def add_norm_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
-    factors = tl.load(weight + column, column < WIDTH, 0.0)  # early, so that the waits overlap
+    factors = tl.load(weight + column, column < WIDTH, 0.0)  # its latency overlaps with x's
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)
@@ -270,7 +267,7 @@ def gate_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
     x = tl.load(gates + row * GATE_STRIDE + column, live, 0.0).to(tl.float32)
     up = tl.load(ups + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
@@ -300,7 +297,7 @@ def convert_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    indices = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    indices = _tile_indices(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     row, _, column, live = indices
     y = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     _store_tile(y, out, codes, scales, static_scale, bound, indices, rows, WIDTH, GROUP)
@@ -321,7 +318,7 @@ def add_rows(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous_kernel(PDL)
-    row, _, column, live = _tile_indices(tl.program_id(0), rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
+    row, _, column, live = _tile_indices(rows, WIDTH, GROUP, ROWS, GROUPS, SPAN)
     total = tl.load(x + row * WIDTH + column, live, 0.0).to(tl.float32)
     total += tl.load(y + row * WIDTH + column, live, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, total * factor, live)

@@ -82,12 +82,14 @@ def sample(
     common = {"adjusted": adjusted, "stats": stats, "requests": requests, "VOCAB": vocab_size}
     common |= {"SLICE": size, "num_warps": max(1, size // 512)}
     search = {"candidates": candidates, "SLICES": power_of_two(slices)}
-    alone = {"num_warps": max(1, size // 256)}  # one program searches a whole row
+    more_warps = {"num_warps": max(1, size // 256)}  # one program searches a whole row
     cap = None if cap is None else float(cap)
     return [
         launch(adjust_logits, (rows, slices), logits=logits, cap=cap, inputs=inputs, **common),
         launch(filter_logits, (rows, slices), **common | search),
-        launch(sample_rows, (rows,), logits=logits, results=results, **common | search | alone),
+        launch(
+            sample_rows, (rows,), logits=logits, results=results, **common | search | more_warps
+        ),
     ]
 
 

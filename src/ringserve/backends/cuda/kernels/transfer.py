@@ -1,6 +1,6 @@
 """Moves users' data between pinned memory and the GPU, unseen by the driver.
 
-The driver puts a small copy's bytes into its ring of commands, and stages pageable memory in
+The driver puts a small copy's bytes into its command buffer, and stages pageable memory in
 buffers of its own. Neither can be wiped. A kernel reads and writes pinned memory in place.
 """
 
